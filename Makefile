@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Another supported Keras: make test VENV=.venv-3.15 KERAS='keras==3.15.*'
+KERAS ?= keras
+BIN := $(VENV)/bin
+
+# A strict editable install, which mypy needs, links the files one by one.
+# The stamp is named after the file list, so a new file reinstalls.
+FILES := $(shell find pruning data models gin_configs -name '*.py' -o -name '*.gin' | sort)
+INSTALLED := $(VENV)/installed-$(firstword $(shell echo $(FILES) | cksum))
+
+.PHONY: install demo lint test format
+
+install: $(INSTALLED)
+
+$(INSTALLED): setup.py
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -e '.[dev]' '$(KERAS)' --config-settings editable_mode=strict
+	rm -f $(VENV)/installed-*
+	touch $@
+
+demo: install
+	$(BIN)/unitprune demo
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p unitprune
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+format: install
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .

@@ -1,0 +1,13 @@
+"""Image datasets, as `tf.data` pipelines of `(float32 image, label)` batches."""
+
+from unitprune.data.datasets import DatasetInfo, Datasets, get_datasets
+from unitprune.data.sources import UnknownDatasetError
+from unitprune.data.split import get_partition
+
+__all__ = [
+    "DatasetInfo",
+    "Datasets",
+    "UnknownDatasetError",
+    "get_datasets",
+    "get_partition",
+]

@@ -1,0 +1,121 @@
+"""Reads datasets through TensorFlow Datasets."""
+
+import functools
+import itertools
+import pathlib
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from unitprune import files
+from unitprune.data import split as splits
+
+# Hashing all of ImageNet would take longer than many runs.
+_RECORDS_IN_FINGERPRINT = 256
+
+
+def open_tfds(
+    name: str, test_split: str, data_dir: str | None, size: int, small: bool = False
+) -> splits.Splits:
+    """Opens a TFDS dataset, and downloads it first if it is not in `data_dir`.
+
+    Args:
+        name: Its name in TFDS.
+        test_split: The split that serves for testing.
+        data_dir: The TFDS folder. None means TFDS's default.
+        size: The side of its images, if they are `small`.
+        small: Whether the images have one size and fit in memory.
+    """
+    import tensorflow_datasets as tfds  # Slow to import, and `digits` needs none.
+
+    builder = tfds.builder(name, data_dir=data_dir, try_gcs=False)
+    if not builder.is_prepared():
+        _prepare(tfds, builder)
+    readers = [_Reader(tfds, builder, split) for split in ("train", test_split)]
+    train, test = (
+        splits.in_memory(r.count, functools.cache(functools.partial(r.arrays, size)))
+        if small
+        else splits.Split(r.count, r.records, _decode, r.fingerprint)
+        for r in readers
+    )
+    return splits.Splits(train, test, tuple(builder.info.features["label"].names))
+
+
+def _prepare(tfds: Any, builder: Any) -> None:
+    root = pathlib.Path(builder.data_dir).parents[1]
+    elsewhere = (
+        "If it is prepared elsewhere, set `get_datasets.data_dir` to that folder."
+    )
+    try:
+        config = tfds.download.DownloadConfig(try_download_gcs=False)
+        builder.download_and_prepare(download_config=config)
+    except (AssertionError, OSError, tfds.download.DownloadError) as error:
+        if builder.MANUAL_DOWNLOAD_INSTRUCTIONS:
+            steps = " ".join(builder.MANUAL_DOWNLOAD_INSTRUCTIONS.split())
+            raise FileNotFoundError(
+                f"{builder.name} is not in {root}, and needs a manual download into "
+                f"{root / 'downloads' / 'manual'} (the manual_dir): {steps} Then run "
+                f"this again. {elsewhere} ({str(error).splitlines()[0]})"
+            ) from error
+        raise OSError(
+            f"{builder.name} is not in {root}, and downloading it failed. Check the "
+            f"network and the free space. {elsewhere} ({error})"
+        ) from error
+
+
+def _decode(record: tf.Tensor) -> tf.Tensor:
+    return tf.io.decode_image(record, channels=3, expand_animations=False)
+
+
+class _Reader:
+    """One split, in the order of its files."""
+
+    def __init__(self, tfds: Any, builder: Any, split: str) -> None:
+        self._builder, self._split = builder, split
+        self._options = {
+            "decoders": {"image": tfds.decode.SkipDecoding()},
+            # One file at a time, so that a slice is a run of the whole split.
+            "read_config": tfds.ReadConfig(
+                interleave_cycle_length=1, try_autocache=False
+            ),
+        }
+        # Only a split whose metadata is known can be sliced.
+        self._sliceable = split in builder.info.splits
+        self.count = (
+            builder.info.splits[split].num_examples
+            if self._sliceable
+            else int(self._read(split).reduce(0, lambda count, _: count + 1))
+        )
+
+    def _read(self, split: str) -> tf.data.Dataset:
+        examples = self._builder.as_dataset(split=split, **self._options)
+        return examples.map(lambda example: (example["image"], example["label"]))
+
+    def records(self, start: int, number: int) -> tf.data.Dataset:
+        if self._sliceable:
+            return self._read(f"{self._split}[{start}:{start + number}]")
+        return splits.get_partition(self._read(self._split), start, number)
+
+    def arrays(
+        self, size: int, start: int, number: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        def decode(
+            records: tf.Tensor, labels: tf.Tensor
+        ) -> tuple[tf.Tensor, tf.Tensor]:
+            images = tf.map_fn(_decode, records, fn_output_signature=tf.uint8)
+            return tf.ensure_shape(images, (None, size, size, 3)), labels
+
+        batches = self.records(start, number).batch(500).map(decode, tf.data.AUTOTUNE)
+        images, labels = map(
+            np.concatenate, zip(*batches.as_numpy_iterator(), strict=True)
+        )
+        return images, labels
+
+    def fingerprint(self) -> str:
+        first = self.records(0, min(self.count, _RECORDS_IN_FINGERPRINT))
+        shards = pathlib.Path(self._builder.data_dir).glob(f"*-{self._split}.*")
+        sizes = [path.stat().st_size for path in sorted(shards)]
+        return files.digest(
+            [self.count, sizes, *itertools.chain(*first.as_numpy_iterator())]
+        )

@@ -1,0 +1,276 @@
+"""`get_datasets`: the five pipelines that the experiments use."""
+
+import dataclasses
+import functools
+import logging
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import gin
+import numpy as np
+import tensorflow as tf
+
+from unitprune import checks, files
+from unitprune.data import scaling as scalings
+from unitprune.data.geometry import Geometry
+from unitprune.data.sources import Source, find_source
+from unitprune.data.split import Split, Splits
+
+_NAMES = ("dataset_train", "dataset_test", "subset_val", "subset_test", "subset_val2")
+_STREAMED_BATCH_BYTES = 16 * 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class DatasetInfo:
+    """What a model must agree on with its data, and where that data is."""
+
+    name: str
+    image_shape: tuple[int, ...]
+    scaling: str
+    class_names: tuple[str, ...]
+    data_dir: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    """The arguments of `get_datasets` that choose and batch the examples."""
+
+    eval_size: int
+    val_size: int
+    batch_size: int
+    shuffle_size: int
+    num_parallel_calls: int
+    chunk_size: int
+    val_disjoint: bool
+    seed: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """Some examples of a split, in order. Past its end they go on from its start."""
+
+    split: Split
+    start: int
+    count: int
+
+    def records(self) -> tf.data.Dataset:
+        """Their undecoded records."""
+        head = min(self.count, self.split.count - self.start)
+        records = self.split.records(self.start, head)
+        if head < self.count:
+            records = records.concatenate(self.split.records(0, self.count - head))
+        return records
+
+
+class Datasets(Sequence[tf.data.Dataset]):
+    """The five datasets, each built when first asked for. Unpack it like a tuple.
+
+    Attributes:
+        info: What the data is.
+        sampling: How it is chosen and batched.
+        parts: The examples behind each of the five, by name.
+    """
+
+    def __init__(
+        self, info: DatasetInfo, splits: Splits, geometry: Geometry, sampling: Sampling
+    ) -> None:
+        self.info, self.sampling, self._geometry = info, sampling, geometry
+        self.parts = _choose_parts(splits, sampling)
+        self._built: dict[str, tf.data.Dataset] = {}
+
+    def __len__(self) -> int:
+        return len(_NAMES)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return tuple(self[i] for i in range(len(self))[index])
+        name = _NAMES[index]
+        if name not in self._built:
+            self._built[name] = self._build(name)
+        return self._built[name]
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """The number of training batches in an epoch, a short last one included."""
+        return math.ceil(self.parts["dataset_train"].count / self.sampling.batch_size)
+
+    def training_batches(self, first_step: int) -> tf.data.Dataset:
+        """Endless training batches, each a function of the seed and its step."""
+        epoch, skipped = divmod(first_step, self.steps_per_epoch)
+        return self._augmented(tf.data.Dataset.counter(epoch), skipped)
+
+    def streamed(self, name: str) -> tf.data.Dataset:
+        """One of the four fixed datasets, in batches that take little memory."""
+        fitting = _STREAMED_BATCH_BYTES // (4 * math.prod(self.info.image_shape))
+        return self._fixed(
+            name, max(1, min(fitting, self.sampling.chunk_size or fitting))
+        )
+
+    def fingerprint(self) -> str:
+        """A digest of both splits' examples."""
+        splits = (self.parts[name].split for name in _NAMES[:2])
+        return files.digest(split.fingerprint() for split in splits)
+
+    def _build(self, name: str) -> tf.data.Dataset:
+        sampling = self.sampling
+        if name == "dataset_test":
+            return self._fixed(name, sampling.batch_size)
+        if name != "dataset_train":
+            return self._fixed(name, sampling.chunk_size or self.parts[name].count)
+        # A new epoch number at each pass, so that `fit` gets a new order.
+        epoch = tf.data.Dataset.random(sampling.seed, rerandomize_each_iteration=True)
+        return self._augmented(epoch.take(1), 0).apply(
+            tf.data.experimental.assert_cardinality(self.steps_per_epoch)
+        )
+
+    def _fixed(self, name: str, batch_size: int) -> tf.data.Dataset:
+        part = self.parts[name]
+        return (
+            part.records()
+            .batch(batch_size)
+            .map(
+                lambda records, labels: (self._images(part, records, None), labels),
+                self.sampling.num_parallel_calls,
+            )
+            .prefetch(1)
+        )
+
+    @functools.cached_property
+    def _train_records(self) -> tf.data.Dataset:
+        return self.parts["dataset_train"].records()
+
+    def _augmented(self, epochs: tf.data.Dataset, skipped: int) -> tf.data.Dataset:
+        sampling, part = self.sampling, self.parts["dataset_train"]
+        records, buffer = self._train_records, min(sampling.shuffle_size, part.count)
+
+        def shuffled(epoch: tf.Tensor) -> tf.data.Dataset:
+            seed = tf.random.stateless_uniform(
+                (), tf.stack([epoch, sampling.seed]), 1, 2**31 - 1, tf.int64
+            )
+            order = records.shuffle(buffer, seed, reshuffle_each_iteration=False)
+            batches = order.batch(sampling.batch_size).enumerate()
+            return batches.map(lambda index, batch: (tf.stack([seed, index]), *batch))
+
+        return (
+            epochs.flat_map(shuffled)
+            .skip(skipped)
+            .map(
+                lambda seed, batch, labels: (self._images(part, batch, seed), labels),
+                sampling.num_parallel_calls,
+            )
+            .prefetch(2)
+        )
+
+    def _images(
+        self, part: Part, records: tf.Tensor, seed: tf.Tensor | None
+    ) -> tf.Tensor:
+        size = self.info.image_shape[0]
+        pixels = self._geometry.batch(records, part.split.decode, size, seed)
+        return scalings.SCALINGS[self.info.scaling](pixels)
+
+
+def _choose_parts(splits: Splits, sampling: Sampling) -> dict[str, Part]:
+    train, test = splits.train, splits.test
+    # `RandomState` promises the same numbers in every version of NumPy.
+    offset = int(np.random.RandomState(sampling.seed).randint(train.count))
+    scoring = min(sampling.val_size, train.count)
+    after = scoring if sampling.val_disjoint else 0
+    if after == train.count:
+        logging.getLogger(__name__).warning(
+            "The scoring subset takes all %d training examples, so the training loss "
+            "is measured on them too. Lower `val_size` to keep the two apart.",
+            train.count,
+        )
+        after = 0
+    second = min(sampling.eval_size, train.count - after)
+    return {
+        "dataset_train": Part(train, 0, train.count),
+        "dataset_test": Part(test, 0, test.count),
+        "subset_val": Part(train, offset, scoring),
+        "subset_test": Part(test, 0, min(sampling.eval_size, test.count)),
+        "subset_val2": Part(train, (offset + after) % train.count, second),
+    }
+
+
+@gin.configurable
+def get_datasets(
+    dataset_name: str = "cifar10",
+    eval_size: int = 1000,
+    val_size: int = 1000,
+    batch_size: int = 32,
+    shuffle_size: int = 10000,
+    num_parallel_calls: int | None = None,
+    chunk_size: int | None = None,
+    data_dir: files.PathLike | None = None,
+    val_disjoint: bool = True,
+    seed: int = 8,
+    image_size: int | None = None,
+    scaling: str | None = None,
+) -> Datasets:
+    """Opens a dataset.
+
+    Args:
+        dataset_name: cifar10, imagenet, imagenet_vgg, cub200, digits or folder.
+        eval_size: The size of `subset_test` and of `subset_val2`.
+        val_size: The size of `subset_val`.
+        batch_size: For `dataset_train` and `dataset_test`.
+        shuffle_size: The buffer that shuffles `dataset_train`.
+        num_parallel_calls: Batches prepared at once. None lets `tf.data` choose.
+        chunk_size: If positive, the batch size of the subsets. Otherwise each
+            is one batch.
+        data_dir: The TFDS folder, or for `folder` the folder of photos.
+        val_disjoint: Whether `subset_val2` follows `subset_val`, or starts with it.
+        seed: Drives the order, the augmentation and where `subset_val` starts.
+        image_size: The side of an image, if not the dataset's own.
+        scaling: symmetric, unit, raw, imagenet or vgg, if not the dataset's own.
+
+    Returns:
+        `dataset_train`, `dataset_test`, `subset_val` (to score on), `subset_test`
+        and `subset_val2` (for the training loss). Only the first is random.
+    """
+    source = find_source(dataset_name)
+    checks.integers(1, eval_size=eval_size, val_size=val_size)
+    checks.integers(1, batch_size=batch_size, shuffle_size=shuffle_size)
+    checks.optional_integers(
+        -1, num_parallel_calls=num_parallel_calls, chunk_size=chunk_size
+    )
+    checks.paths(data_dir=data_dir or ".")
+    checks.booleans(val_disjoint=val_disjoint)
+    checks.seed(seed)
+    size, scaling = _image_format(dataset_name, source, image_size, scaling)
+    folder = None if data_dir is None else os.path.abspath(os.path.expanduser(data_dir))
+    splits = source.open(folder, size)
+    shape = size, size, source.channels
+    sampling = Sampling(
+        eval_size=eval_size,
+        val_size=val_size,
+        batch_size=batch_size,
+        shuffle_size=shuffle_size,
+        num_parallel_calls=num_parallel_calls or tf.data.AUTOTUNE,
+        chunk_size=max(chunk_size or 0, 0),
+        val_disjoint=val_disjoint,
+        seed=seed,
+    )
+    info = DatasetInfo(dataset_name, shape, scaling, splits.class_names, folder)
+    return Datasets(info, splits, source.geometry, sampling)
+
+
+def _image_format(
+    name: str, source: Source, size: int | None, scaling: str | None
+) -> tuple[int, str]:
+    size = source.size if size is None else size
+    scaling = source.scaling if scaling is None else scaling
+    checks.integers(1, image_size=size)
+    if size != source.size and not source.resizable:
+        raise ValueError(
+            f"{name} has images of size {source.size} only, got `image_size` {size}."
+        )
+    if not isinstance(scaling, str) or scaling not in scalings.SCALINGS:
+        raise ValueError(checks.unknown("scaling", scaling, scalings.SCALINGS))
+    if source.channels != 3 and scaling in ("imagenet", "vgg"):
+        raise ValueError(
+            f"The scaling {scaling!r} is for colour images, and {name} is grey."
+        )
+    return size, scaling

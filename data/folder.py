@@ -1,0 +1,152 @@
+"""A folder of photos: `train/<class>/`, and `test/<class>/` or `val/<class>/`."""
+
+import concurrent.futures
+import logging
+import os
+import pathlib
+import unicodedata
+
+import numpy as np
+import tensorflow as tf
+from PIL import Image
+
+from unitprune import checks, files, progress
+from unitprune.data import photos
+from unitprune.data import split as splits
+
+_TEST_NAMES = ("test", "val", "valid", "validation")
+_LITTER = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
+_LAYOUT = "train/<class>/, and test/<class>/ or val/<class>/"
+
+Classes = dict[str, list[pathlib.Path]]
+
+
+def open_folder(data_dir: str | None, size: int) -> splits.Splits:
+    """Lists a folder's photos and decodes each once, so none fails in mid-run."""
+    if data_dir is None or not os.path.isdir(data_dir):
+        raise ValueError(
+            f"The `folder` dataset needs `get_datasets.data_dir` to be a folder that "
+            f"holds {_LAYOUT}, got {data_dir!r}."
+        )
+    root = pathlib.Path(data_dir)
+    train, test = (_classes(_find(root, names)) for names in (("train",), _TEST_NAMES))
+    if train.keys() != test.keys():
+        raise ValueError(
+            f"The splits in {root} have different classes, so their labels would not "
+            "agree. Only in train: "
+            f"{checks.listing(sorted(train.keys() - test)) or 'none'}. Only in the "
+            f"other: {checks.listing(sorted(test.keys() - train)) or 'none'}. Give "
+            "both the same class folders."
+        )
+    paths = [p for classes in (train, test) for each in classes.values() for p in each]
+    digests = _verify(paths)
+    return splits.Splits(
+        _split(train, digests, size), _split(test, digests, size), tuple(train)
+    )
+
+
+def _visible(folder: pathlib.Path) -> list[pathlib.Path]:
+    return sorted(
+        path
+        for path in folder.iterdir()
+        if not path.name.startswith(".") and path.name.lower() not in _LITTER
+    )
+
+
+def _find(root: pathlib.Path, names: tuple[str, ...]) -> pathlib.Path:
+    folders = [path for path in _visible(root) if path.is_dir()]
+    for name in names:
+        found = [path for path in folders if path.name.lower() == name]
+        if len(found) > 1:
+            raise ValueError(
+                f"{root} has both {found[0].name} and {found[1].name}. Keep one."
+            )
+        if found:
+            return found[0]
+    raise ValueError(
+        f"{root} has no folder named {' or '.join(names[:2])}. It must hold {_LAYOUT}."
+    )
+
+
+def _files(folder: pathlib.Path) -> list[pathlib.Path]:
+    return [f for p in _visible(folder) for f in (_files(p) if p.is_dir() else [p])]
+
+
+def _classes(folder: pathlib.Path) -> Classes:
+    """Each class's photos, by the class's name in sorted order."""
+    entries = _visible(folder)
+    loose = [path.name for path in entries if path.is_file() and photos.is_photo(path)]
+    if loose or not any(path.is_dir() for path in entries):
+        raise ValueError(
+            f"{folder} must hold one folder for each class, with every photo inside "
+            f"one. Photos outside: {checks.listing(loose) or 'none'}."
+        )
+    classes, skipped = {}, []
+    for path in filter(pathlib.Path.is_dir, entries):
+        found = _files(path)
+        skipped += [file for file in found if not photos.is_photo(file)]
+        # macOS stores an accent apart from its letter, and other systems do not.
+        name = unicodedata.normalize("NFC", path.name)
+        classes[name] = list(filter(photos.is_photo, found))
+        if not classes[name]:
+            raise ValueError(f"{path} holds no photos. Add some, or remove the class.")
+    if skipped:
+        logging.getLogger(__name__).warning(
+            "Skipping files that are not images: %s", checks.listing(skipped)
+        )
+    return dict(sorted(classes.items()))
+
+
+def _digest(path: pathlib.Path) -> str | None:
+    try:
+        content = path.read_bytes()
+        photos.decode(content, size=1)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        return None
+    return files.digest([content])
+
+
+def _verify(paths: list[pathlib.Path]) -> dict[pathlib.Path, str | None]:
+    digests = {}
+    with (
+        concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool,
+        progress.if_slow("checking photos", len(paths), "file") as bar,
+    ):
+        for path, digest in zip(paths, pool.map(_digest, paths), strict=True):
+            digests[path] = digest
+            bar.advance()
+    if unreadable := [path for path, digest in digests.items() if digest is None]:
+        raise ValueError(
+            f"Cannot read {len(unreadable)} image file(s): "
+            f"{checks.listing(unreadable)}. They are damaged, too large, or in a "
+            "format such as HEIC. Convert them to JPEG or PNG, or remove them."
+        )
+    return digests
+
+
+def _split(
+    classes: Classes, digests: dict[pathlib.Path, str | None], size: int
+) -> splits.Split:
+    listed = [(p, label) for label, each in enumerate(classes.values()) for p in each]
+    # Mixed once and for all, so that a subset is not all of one class.
+    listed = [listed[i] for i in np.random.RandomState(0).permutation(len(listed))]
+    names = tf.constant([os.fsencode(path) for path, _ in listed])
+    labels = tf.constant([label for _, label in listed], tf.int64)
+
+    def records(start: int, number: int) -> tf.data.Dataset:
+        rows = slice(start, start + number)
+        return tf.data.Dataset.from_tensor_slices((names[rows], labels[rows]))
+
+    def decode(name: tf.Tensor) -> tf.Tensor:
+        image = tf.numpy_function(
+            lambda content: photos.decode(content, size),
+            [tf.io.read_file(name)],
+            tf.uint8,
+            stateful=False,
+        )
+        return tf.ensure_shape(image, (None, None, 3))
+
+    def fingerprint() -> str:
+        return files.digest((digests[path], label) for path, label in listed)
+
+    return splits.Split(len(listed), records, decode, fingerprint)

@@ -1,0 +1,106 @@
+"""Resizing, cropping and augmentation. All randomness comes from a given seed."""
+
+import dataclasses
+from collections.abc import Callable
+
+import tensorflow as tf
+
+# Up to this size, a crop of a small part would leave too little to learn from.
+_LARGEST_SHIFTED_SIZE = 64
+
+Decode = Callable[[tf.Tensor], tf.Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Geometry:
+    """How a dataset's images reach their final size.
+
+    Attributes:
+        margin: For evaluation, the short side is resized to `size * margin`
+            before the central crop.
+        augment: Whether training images are augmented.
+        resize_first: Whether they get that resizing before their random crop.
+    """
+
+    margin: float = 1.0
+    augment: bool = True
+    resize_first: bool = False
+
+    def batch(
+        self,
+        records: tf.Tensor,
+        decode: Decode | None,
+        size: int,
+        seed: tf.Tensor | None,
+    ) -> tf.Tensor:
+        """Float images [batch, size, size, channels], augmented if given a seed."""
+        seed = seed if self.augment else None
+        if decode is None:
+            images = records
+        elif seed is None or size <= _LARGEST_SHIFTED_SIZE:
+            images = _each(lambda record: self._central(decode(record), size), records)
+        else:
+            seeds = tf.random.split(seed, tf.shape(records)[0])
+            return _each(
+                lambda x: self._random(decode(x[0]), size, x[1]), (records, seeds)
+            )
+        return tf.cast(images if seed is None else _shift(images, seed), tf.float32)
+
+    def _with_margin(self, image: tf.Tensor, size: int) -> tf.Tensor:
+        sides = tf.cast(tf.shape(image)[:2], tf.float32)
+        scaled = sides * round(size * self.margin) / tf.reduce_min(sides)
+        return _resize(image, tf.cast(tf.round(scaled), tf.int32))
+
+    def _central(self, image: tf.Tensor, size: int) -> tf.Tensor:
+        image = self._with_margin(image, size)
+        cropped = tf.image.resize_with_crop_or_pad(image, size, size)
+        return tf.ensure_shape(cropped, (size, size, 3))
+
+    def _random(self, image: tf.Tensor, size: int, seed: tf.Tensor) -> tf.Tensor:
+        """The random crop of Szegedy et al. 2015, and a random flip."""
+        crop_seed, flip_seed = tf.unstack(tf.random.split(seed))
+        if self.resize_first:
+            image = self._with_margin(image, size)
+        corner, extent, _ = tf.image.stateless_sample_distorted_bounding_box(
+            tf.shape(image),
+            tf.zeros((1, 0, 4)),
+            crop_seed,
+            min_object_covered=0.0,
+            aspect_ratio_range=(3 / 4, 4 / 3),
+            area_range=(0.08, 1.0),
+            max_attempts=10,
+            use_image_if_no_bounding_boxes=True,
+        )
+        # The sampler returns the whole image when no attempt fits.
+        cropped = tf.cond(
+            tf.reduce_all(extent[:2] == tf.shape(image)[:2]),
+            lambda: self._central(image, size),
+            lambda: _resize(tf.slice(image, corner, extent), (size, size)),
+        )
+        cropped = tf.ensure_shape(cropped, (size, size, 3))
+        return tf.image.stateless_random_flip_left_right(cropped, flip_seed)
+
+
+def _each(function: Callable[..., tf.Tensor], elements: object) -> tf.Tensor:
+    return tf.map_fn(function, elements, fn_output_signature=tf.float32)
+
+
+def _resize(image: tf.Tensor, sides: object) -> tf.Tensor:
+    resized = tf.image.resize(image, sides, "bicubic", antialias=True)
+    return tf.clip_by_value(resized, 0, 255)
+
+
+def _shift(images: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+    """Pads an eighth with black, then crops and flips each image at random.
+
+    It works on a whole batch, which is several times faster than one by one.
+    """
+    size, count = images.shape[1], tf.shape(images)[0]
+    pad = size // 8
+    padded = tf.pad(images, [(0, 0), (pad, pad), (pad, pad), (0, 0)])
+    draws = tf.random.stateless_uniform((3, count, 1), seed)
+    top, left = tf.unstack(tf.cast(draws[:2] * (2 * pad + 1), tf.int32))
+    steps = tf.range(size)
+    columns = left + tf.where(draws[2] < 0.5, steps, steps[::-1])
+    rows = tf.gather(padded, top + steps, axis=1, batch_dims=1)
+    return tf.ensure_shape(tf.gather(rows, columns, axis=2, batch_dims=1), images.shape)

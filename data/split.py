@@ -1,0 +1,56 @@
+"""One split of a dataset, before any resizing or scaling."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+import tensorflow as tf
+
+from unitprune import checks, files
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """Examples in a fixed order, which can be skipped without decoding them.
+
+    Attributes:
+        count: The number of examples.
+        records: From a start and a number to a dataset of `(record, label)`.
+        decode: From one record to its pixels, from 0 to 255. None if the records
+            are images already.
+        fingerprint: Gives a digest that changes when the examples do.
+    """
+
+    count: int
+    records: Callable[[int, int], tf.data.Dataset]
+    decode: Callable[[tf.Tensor], tf.Tensor] | None
+    fingerprint: Callable[[], str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Splits:
+    """A dataset's two splits, with its classes in the order of their labels."""
+
+    train: Split
+    test: Split
+    class_names: tuple[str, ...]
+
+
+def in_memory(
+    count: int, load: Callable[[int, int], tuple[np.ndarray, np.ndarray]]
+) -> Split:
+    """A split of small images. `load(start, number)` gives images and labels."""
+    return Split(
+        count,
+        lambda start, number: tf.data.Dataset.from_tensor_slices(load(start, number)),
+        decode=None,
+        fingerprint=lambda: files.digest(load(0, count)),
+    )
+
+
+def get_partition(
+    dataset: tf.data.Dataset, start: int, n_samples: int
+) -> tf.data.Dataset:
+    """`n_samples` elements from `start` on, or fewer if the dataset runs out."""
+    checks.integers(0, start=start, n_samples=n_samples)
+    return dataset.skip(start).take(n_samples)

@@ -1,0 +1,1 @@
+"""Architectures, named models, and reading models from run folders."""

@@ -1,0 +1,169 @@
+"""`get_model`: a named model for a dataset, or a stored one."""
+
+import dataclasses
+import pathlib
+from collections.abc import Sequence
+
+import gin
+import keras
+
+from unitprune import checks, data, files
+from unitprune.data.sources import find_source
+from unitprune.graph.plan import Plan
+from unitprune.graph.signature import graph_ends
+from unitprune.models import applications, arch, model_defs, resnet, run_folder
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """A stored model, not yet loaded.
+
+    Attributes:
+        path: Its .keras file or its checkpoint.
+        record: What its run folder says, if it is in one.
+    """
+
+    path: pathlib.Path
+    record: run_folder.RunRecord | None
+
+    @classmethod
+    def find(cls, load_path: files.PathLike) -> "Stored":
+        """Finds a run folder's newest checkpoint, one checkpoint, or a .keras file."""
+        checks.paths(load_path=load_path)
+        path = pathlib.Path(load_path).expanduser()
+        if path.suffix.lower() != ".keras" or path.is_dir():
+            checkpoint = run_folder.find_checkpoint(path)
+            return cls(checkpoint, run_folder.RunRecord.load(checkpoint.parent))
+        if not path.is_file():
+            raise FileNotFoundError(f"There is no model file {path}. Check the path.")
+        in_run = (
+            path.name == run_folder.MODEL and (path.parent / run_folder.RECORD).exists()
+        )
+        return cls(path, run_folder.RunRecord.load(path.parent) if in_run else None)
+
+    @property
+    def is_file(self) -> bool:
+        """Whether it is a .keras file."""
+        return self.path.suffix.lower() == ".keras"
+
+    def added_biases(self) -> tuple[str, ...]:
+        """The layers that earlier pruning has given a bias, as far as is recorded."""
+        if self.is_file:
+            return ()
+        return Plan.from_json(run_folder.read_value(self.path, "plan")).added_biases
+
+    def load(self) -> keras.Model:
+        """The model, uncompiled. From a checkpoint it comes with its masks."""
+        load = run_folder.load_file if self.is_file else run_folder.load_checkpoint
+        return load(self.path)
+
+
+@gin.configurable(denylist=["dataset_info"])
+def get_model(
+    model_arch_name: str | None = None,
+    dataset_name: str | None = None,
+    load_path: files.PathLike | None = None,
+    vgg16_weights: str | None = None,
+    dataset_info: data.DatasetInfo | None = None,
+) -> keras.Model:
+    """Builds a model for a dataset, or loads one.
+
+    Args:
+        model_arch_name: A key of `model_defs.ARCHS`, plain_20, resnet_20,
+            resnet_56, or a class of `keras.applications`. None means the
+            `model_arch` of `generic_convnet`.
+        dataset_name: Gives the image size and the number of classes. None means
+            a stored model's own, or else cifar10.
+        load_path: A run folder, one checkpoint in it, or a .keras file.
+        vgg16_weights: "imagenet" or a file, for `vgg_16` at size 224.
+        dataset_info: An open dataset's `info`, in place of `dataset_name`.
+    """
+    if load_path is not None:
+        if vgg16_weights is not None:
+            raise ValueError(
+                "Both a stored model and `get_model.vgg16_weights` are given. Set "
+                "the one that you do not want to None."
+            )
+        return _load(
+            Stored.find(load_path), model_arch_name, dataset_name, dataset_info
+        )
+    shape, classes = _task(dataset_name or "cifar10", dataset_info)
+    if vgg16_weights is not None and (model_arch_name, shape) != (
+        "vgg_16",
+        (224, 224, 3),
+    ):
+        raise ValueError(
+            f"`get_model.vgg16_weights` is for 'vgg_16' on images of size 224, not for "
+            f"{model_arch_name!r} on {shape}. Set it to None."
+        )
+    model = _build(model_arch_name, shape, classes)
+    if vgg16_weights is not None:
+        applications.copy_vgg16(model, vgg16_weights)
+    return _fitting(model, shape, classes)
+
+
+def _task(name: str, info: data.DatasetInfo | None) -> tuple[tuple[int, ...], int]:
+    """A dataset's image shape and number of classes."""
+    if info is None:
+        source = find_source(name)
+        if source.classes is not None:
+            size = gin.get_bindings(data.get_datasets).get("image_size") or source.size
+            return (size, size, source.channels), source.classes
+        info = data.get_datasets(name).info
+    return info.image_shape, len(info.class_names)
+
+
+def _build(name: str | None, shape: Sequence[int], classes: int) -> keras.Model:
+    if name is None:
+        bound = gin.get_bindings(arch.generic_convnet).get("model_arch")
+        return arch.generic_convnet(arch.with_output(bound, classes), shape)
+    known = [*model_defs.ARCHS, *resnet.RESNETS, *applications.APPLICATIONS]
+    if name not in known:
+        raise ValueError(checks.unknown("model", name, known))
+    if name in resnet.RESNETS:
+        return resnet.cifar_resnet(name, shape, classes)
+    if name in applications.APPLICATIONS:
+        return applications.application(name, shape, classes)
+    return arch.generic_convnet(
+        arch.with_output(model_defs.ARCHS[name], classes), shape, name
+    )
+
+
+def _load(
+    stored: Stored, name: str | None, dataset: str | None, info: data.DatasetInfo | None
+) -> keras.Model:
+    record = stored.record
+    if record and name not in (None, record.model_name):
+        raise ValueError(
+            f"{stored.path} holds a {record.model_name!r}, but `get_model."
+            f"model_arch_name` is {name!r}. Set it to None: a stored model needs no "
+            "name."
+        )
+    if record and info is None:
+        if dataset not in (None, record.dataset.name):
+            raise ValueError(
+                f"{stored.path} was trained on {record.dataset.name!r}, but "
+                f"`dataset_name` is {dataset!r}. Leave it out to use the run's own."
+            )
+        return stored.load()
+    model = stored.load()
+    if info is None and dataset is None:
+        return model
+    return _fitting(model, *_task(dataset or "", info))
+
+
+def _fitting(model: keras.Model, shape: Sequence[int], classes: int) -> keras.Model:
+    """Refuses a model that is not a classifier of these images."""
+    inputs, outputs = (
+        [x.shape[1:] for x in keras.tree.flatten(side)] for side in graph_ends(model)
+    )
+    takes = [len(x) for x in inputs] == [len(shape)] and all(
+        wanted in (None, size) for wanted, size in zip(inputs[0], shape, strict=True)
+    )
+    if not takes or outputs not in ([(classes,)], [(1,)] if classes == 2 else None):
+        raise ValueError(
+            f"Model {model.name!r} maps {inputs} to {outputs}, but the dataset has "
+            f"images of shape {tuple(shape)} and {classes} classes. Choose the dataset "
+            "and the image size that the model is for."
+        )
+    return model

@@ -1,0 +1,199 @@
+"""Reads a run folder: what it says of itself, and the model in a checkpoint.
+
+Nothing here runs code from the folder. Its `config.gin` is for people, and is
+never parsed.
+"""
+
+import contextlib
+import dataclasses
+import pathlib
+import zipfile
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from unitprune import files
+from unitprune.data import DatasetInfo
+from unitprune.graph import groups, trace
+from unitprune.graph.plan import Plan
+from unitprune.methods import masks
+
+RECORD = "run.json"
+INITIAL = "initial.keras"
+MODEL = "model.keras"
+PLAN = "plan.json"
+
+_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class RunRecord:
+    """The content of `run.json`.
+
+    Attributes:
+        command: The experiment that owns the folder.
+        model_name: The model's name, which for a named model is its arch.
+        dataset: The data, with its scaling and class names.
+        settings: All that the weights depend on. A resumed run must repeat it.
+    """
+
+    command: str
+    model_name: str
+    dataset: DatasetInfo
+    settings: Mapping[str, Any]
+
+    def to_json(self) -> str:
+        """The text of the file."""
+        return files.to_json(dataclasses.asdict(self), _VERSION)
+
+    @classmethod
+    def load(cls, folder: pathlib.Path) -> "RunRecord":
+        """Reads a folder's record."""
+        path, keys = folder / RECORD, [field.name for field in dataclasses.fields(cls)]
+        if not path.is_file():
+            raise FileNotFoundError(
+                f"{folder} has no {RECORD}, so it is not a run folder. Give a folder "
+                "that `unitprune train` wrote, or a .keras file."
+            )
+        content = files.from_json(path.read_bytes(), _VERSION, keys, path)
+        try:
+            listed = {
+                k: tuple(v) for k, v in content["dataset"].items() if type(v) is list
+            }
+            content["dataset"] = DatasetInfo(**{**content["dataset"], **listed})
+        except (AttributeError, TypeError) as error:
+            raise ValueError(f"{path} is damaged: {error}.") from None
+        return cls(**{key: content[key] for key in keys})
+
+
+def identity(folder: pathlib.Path) -> str:
+    """The digest that ties a folder's checkpoints to its architecture and settings."""
+    with _loading(folder / INITIAL), zipfile.ZipFile(folder / INITIAL) as archive:
+        architecture = archive.read("config.json")
+    return files.digest([architecture, RunRecord.load(folder).settings])
+
+
+@contextlib.contextmanager
+def _loading(path: pathlib.Path) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, OSError, TypeError, ValueError, zipfile.BadZipFile) as error:
+        cause = str(error).strip().splitlines()[-1][:400]
+        raise ValueError(
+            f"Cannot load {path}. It must be a whole Keras 3 .keras file with no "
+            "Python lambdas, and any layers of your own must be registered by a "
+            f"module that the gin config imports. ({cause})"
+        ) from error
+
+
+def load_file(path: pathlib.Path) -> keras.Model:
+    """Loads a .keras file, uncompiled and in safe mode."""
+    with _loading(path):
+        return keras.saving.load_model(path, compile=False, safe_mode=True)
+
+
+def newest_checkpoint(folder: pathlib.Path) -> pathlib.Path | None:
+    """The last checkpoint that was saved whole, or None."""
+    state = tf.train.get_checkpoint_state(str(folder))
+    return (
+        None
+        if state is None
+        else folder / pathlib.Path(state.model_checkpoint_path).name
+    )
+
+
+def find_checkpoint(path: pathlib.Path) -> pathlib.Path:
+    """The checkpoint that a path means: a folder's newest, or the one named."""
+    if path.is_dir():
+        found = newest_checkpoint(path)
+    else:
+        prefix = (
+            path.with_suffix("")
+            if path.suffix.startswith((".index", ".data"))
+            else path
+        )
+        found = prefix if pathlib.Path(f"{prefix}.index").is_file() else None
+    if found is None:
+        final = f", such as {path / MODEL}" if (path / MODEL).is_file() else ""
+        raise FileNotFoundError(
+            f"No checkpoint at {path}. Give a run folder that has one, a checkpoint "
+            f"such as RUN/ckpt-10, or a .keras file{final}."
+        )
+    return found
+
+
+@contextlib.contextmanager
+def _reading(checkpoint: pathlib.Path) -> Iterator[None]:
+    try:
+        yield
+    except (
+        tf.errors.OpError,
+        AssertionError,
+        IndexError,
+        RuntimeError,
+        ValueError,
+    ) as error:
+        cause = str(getattr(error, "message", error)).strip().splitlines()[0]
+        raise ValueError(
+            f"Checkpoint {checkpoint} is missing, damaged, or does not match its "
+            f"folder's model: {cause} Restore its files, or name an earlier checkpoint."
+        ) from error
+
+
+def read_value(checkpoint: pathlib.Path, name: str) -> Any:
+    """One of the values that a checkpoint holds beside the model and optimizer."""
+    with _reading(checkpoint):
+        return tf.train.load_variable(
+            str(checkpoint), f"{name}/.ATTRIBUTES/VARIABLE_VALUE"
+        )
+
+
+def restore(
+    checkpoint: pathlib.Path,
+    model: keras.Model,
+    optimizer: keras.Optimizer | None = None,
+) -> Plan:
+    """Loads all of a checkpoint's weights, and returns its plan."""
+    if read_value(checkpoint, "identity").decode() != identity(checkpoint.parent):
+        raise ValueError(
+            f"Checkpoint {checkpoint} does not match the {INITIAL} and {RECORD} "
+            "beside it: it comes from another run, or they were edited. Keep a "
+            "checkpoint in the folder that it was saved in."
+        )
+    with _reading(checkpoint):
+        status = tf.train.Checkpoint(**variable_lists(model, optimizer)).read(
+            str(checkpoint)
+        )
+        status.expect_partial().assert_existing_objects_matched()
+    return Plan.from_json(read_value(checkpoint, "plan"), f"The plan in {checkpoint}")
+
+
+def variable_lists(
+    model: keras.Model, optimizer: keras.Optimizer | None
+) -> dict[str, list[Any]]:
+    """What a checkpoint tracks.
+
+    Given the objects themselves, `tf.train.Checkpoint` would silently leave out
+    dropout's seeds, and layers that are held in lists.
+    """
+    owners = {"model": model, "optimizer": optimizer}
+    return {
+        name: [variable.value for variable in owner.variables]
+        for name, owner in owners.items()
+        if owner is not None
+    }
+
+
+def load_checkpoint(checkpoint: pathlib.Path) -> keras.Model:
+    """Rebuilds a checkpoint's model at its full width, with its masks."""
+    folder = checkpoint.parent
+    record, model = RunRecord.load(folder), load_file(folder / INITIAL)
+    plan = restore(checkpoint, model)
+    if plan.keep:
+        structure = groups.find_groups(
+            trace.trace_at(model, [record.dataset.image_shape])
+        )
+        masks.apply(structure, structure.keep(plan))
+    return model

@@ -1,0 +1,51 @@
+"""Unit (structured) pruning for Keras 3.
+
+Names load on first use, so importing the package does not start TensorFlow.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from unitprune.graph.plan import Plan
+    from unitprune.methods.masks import masks
+    from unitprune.methods.scorers import register_scorer
+    from unitprune.methods.statistics import UnitStats
+    from unitprune.pruner import UnitPruner
+    from unitprune.surgery import Analysis, add_biases, analyze, remove_units
+
+__all__ = [
+    "Analysis",
+    "Plan",
+    "UnitPruner",
+    "UnitStats",
+    "add_biases",
+    "analyze",
+    "masks",
+    "register_scorer",
+    "remove_units",
+]
+
+_HOMES = {
+    "Analysis": "surgery",
+    "Plan": "graph.plan",
+    "UnitPruner": "pruner",
+    "UnitStats": "methods.statistics",
+    "add_biases": "surgery",
+    "analyze": "surgery",
+    "masks": "methods.masks",
+    "register_scorer": "methods.scorers",
+    "remove_units": "surgery",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("data", "models", "pruner"):
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

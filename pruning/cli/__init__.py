@@ -1,0 +1,1 @@
+"""`unitprune <command>`: each command is a thin absl binary."""

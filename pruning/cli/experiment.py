@@ -1,0 +1,69 @@
+"""The four commands that run a gin-configured experiment."""
+
+import argparse
+import contextlib
+import functools
+import importlib
+import os
+from typing import Any
+
+from unitprune import files
+from unitprune.cli import startup
+
+# Each command's function, in the module of the same name, and its summary.
+_EXPERIMENTS = {
+    "train": ("train_model", "Train a model."),
+    "eval_layer": ("prune_layer_and_eval", "Compare pruning methods, layer by layer."),
+    "prune_all_layers": (
+        "prune_and_finetune_model",
+        "Prune layers on a schedule, fine-tune and shrink.",
+    ),
+    "global_prune": (
+        "prune_and_finetune_model",
+        "Prune the weakest unit and fine-tune, again and again, then shrink.",
+    ),
+}
+
+
+def add_commands(commands: Any) -> None:
+    """Adds the commands to the parser."""
+    for name, (function, summary) in _EXPERIMENTS.items():
+        parser = commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary} Bind the arguments of `{function}` with gin.",
+        )
+        parser.add_argument(
+            "--outdir",
+            required=True,
+            help="Folder for the results. A run in it resumes.",
+        )
+        parser.add_argument(
+            "--gin_config",
+            action="append",
+            default=[],
+            help=f"A gin file, or a shipped one such as {name}_small_conv. Repeatable.",
+        )
+        parser.add_argument(
+            "--gin_binding",
+            action="append",
+            default=[],
+            help=f'A binding such as "{function}.seed=1". Repeatable; the last wins.',
+        )
+        parser.set_defaults(run=functools.partial(_run, name, function))
+
+
+def _run(name: str, function_name: str, args: argparse.Namespace) -> object:
+    from unitprune.cli import config
+
+    outdir = os.path.expanduser(args.outdir)
+    paths = [config.find_config(each) for each in args.gin_config]
+    # The experiment takes this lock too, but only after TensorFlow has started.
+    with files.locked(outdir) if os.path.isdir(outdir) else contextlib.nullcontext():
+        startup.start_tensorflow()
+        # Only this experiment is imported, so its bare name binds.
+        module = importlib.import_module(f"unitprune.experiments.{name}")
+        function = getattr(module, function_name)
+        config.parse(paths, args.gin_binding)
+        config.require_bound(function)
+        return function(outdir=outdir)

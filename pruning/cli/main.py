@@ -1,0 +1,52 @@
+"""The `unitprune` command. Nothing slow is imported until a command runs."""
+
+import argparse
+import logging
+import sys
+
+from absl import app
+from absl import logging as absl_logging
+from absl.flags import argparse_flags
+
+from unitprune.cli import demo, experiment, plot
+
+_INTERRUPTED = 130
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    # The libraries log what they do at the level INFO, which absl would show.
+    absl_logging.set_verbosity(absl_logging.WARNING)
+    parser = argparse_flags.ArgumentParser(
+        prog="unitprune",
+        description="Unit (structured) pruning for Keras 3.",
+        epilog="`unitprune COMMAND --help` lists a command's flags.",
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in (experiment, plot, demo):
+        module.add_commands(commands)
+    return parser.parse_args(argv[1:] or ["--help"])
+
+
+def _run(args: argparse.Namespace) -> int:
+    logger = logging.getLogger("unitprune")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        print(args.run(args))
+    except KeyboardInterrupt:
+        print("\nInterrupted. Run the same command again to go on.", file=sys.stderr)
+        return _INTERRUPTED
+    except (ValueError, OSError) as error:
+        if absl_logging.level_debug():
+            raise
+        # gin appends the chain of configurables that the error passed through.
+        message = str(error).partition("\n  In call to configurable")[0]
+        print(f"unitprune: error: {message}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def main() -> None:
+    """Runs the command in `sys.argv`, and exits."""
+    app.run(_run, flags_parser=_parse)

@@ -1,0 +1,1 @@
+"""The gin-configured experiments behind the commands."""

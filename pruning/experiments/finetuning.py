@@ -1,0 +1,84 @@
+"""What the two experiments that prune while they train have in common."""
+
+import dataclasses
+import logging
+import pathlib
+from collections.abc import Mapping
+from typing import Any
+
+import gin
+import keras
+
+from unitprune import checks
+from unitprune.experiments import provenance
+from unitprune.experiments.run import Run
+from unitprune.experiments.subject import Options, Subject
+from unitprune.methods import scorers
+from unitprune.methods.layers import choose_layers
+from unitprune.pruner import UnitPruner
+from unitprune.training.checkpoints import Periods
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Finetuning:
+    """The settings that both experiments have, checked."""
+
+    n_finetune: int
+    lr: float
+    momentum: float
+    checkpoint_interval: int
+    log_interval: int
+    keep_checkpoints: int | None
+
+    def __post_init__(self) -> None:
+        checks.integers(1, n_finetune=self.n_finetune, log_interval=self.log_interval)
+        checks.integers(1, checkpoint_interval=self.checkpoint_interval)
+        checks.optional_integers(1, keep_checkpoints=self.keep_checkpoints)
+        checks.non_negative(lr=self.lr)
+        checks.fractions(momentum=self.momentum)
+
+    def periods(self, counter: str, steps: int, count: int) -> Periods:
+        """A run of `count` periods, saved as these settings say."""
+        return Periods(
+            counter, steps, count, self.checkpoint_interval, self.keep_checkpoints
+        )
+
+    def open_run(
+        self,
+        folder: pathlib.Path,
+        command: str,
+        subject: Subject,
+        pruner: UnitPruner,
+        settings: Mapping[str, Any],
+        periods: Periods,
+    ) -> Run:
+        """Opens the run. `settings` are those that only this experiment has."""
+        scorer = scorers.find_scorer(pruner.pruning_method)
+        shared = {
+            "n_finetune": self.n_finetune,
+            "lr": self.lr,
+            "momentum": self.momentum,
+            "val_size": subject.datasets.parts["subset_val"].count,
+            "pruning_method": scorers.scorer_name(scorer),
+            "is_bp": pruner.is_bp,
+            "the scorer's code": provenance.scorer_code(scorer),
+        }
+        optimizer = keras.optimizers.SGD(float(self.lr), float(self.momentum))
+        return Run(folder, command, subject, {**settings, **shared}, optimizer, periods)
+
+
+def make_pruner(
+    subject: Subject, layers: list[str], options: Options
+) -> tuple[Subject, UnitPruner]:
+    """The pruner of these layers, on a model with the biases that it needs."""
+    if not subject.trained:
+        _log.warning(
+            "No weights were loaded, so this prunes a random network. Set `model_dir` "
+            "or `get_model.vgg16_weights`."
+        )
+    if {**gin.get_bindings(UnitPruner), **(options or {})}.get("is_bp", True):
+        subject = subject.with_biases(choose_layers(subject.structure, layers).values())
+    examples, seed = subject.examples["subset_val"], subject.datasets.sampling.seed
+    return subject, UnitPruner(subject.model, examples, seed=seed, **(options or {}))

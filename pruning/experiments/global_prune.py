@@ -1,0 +1,118 @@
+"""`unitprune global_prune`, after Molchanov et al. 2017."""
+
+from collections.abc import Mapping
+
+import gin
+
+from unitprune import checks, files
+from unitprune.experiments import finetuning
+from unitprune.experiments import outdir as outdirs
+from unitprune.experiments.run import Outcome
+from unitprune.experiments.subject import PYTHON_ONLY, Options, prepare
+from unitprune.graph import costs
+from unitprune.graph.structure import Structure
+from unitprune.methods import masks
+from unitprune.methods.layers import choose_layers, layers_of_kind
+from unitprune.pruner import UnitPruner
+from unitprune.training.hooks import Hook, Logs
+
+
+class _OneUnitAtATime(Hook):
+    """Prunes one unit of the layers in `baselines` before every `interval` steps."""
+
+    def __init__(
+        self, pruner: UnitPruner, baselines: Mapping[str, float], interval: int
+    ) -> None:
+        super().__init__()
+        self._pruner, self._baselines, self._interval = pruner, baselines, interval
+
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        if self.step % self._interval == 0:
+            self._pruner.prune_one_unit(list(self._baselines), self._baselines)
+
+
+def mflops_per_unit(structure: Structure) -> dict[str, float]:
+    """For each prunable convolution, the MFLOPs that making one unit takes.
+
+    Coupled layers lose a unit together, so each has the cost of them all.
+    """
+    layers = layers_of_kind(structure, "conv")
+    groups = map(structure.maskable_group, layers)
+    return {
+        name: 2 * costs.producer_macs(structure, group) / group.width / 1e6
+        for name, group in zip(layers, groups, strict=True)
+    }
+
+
+def _require_units(structure: Structure, layers: list[str], target: int) -> None:
+    keep = masks.current(structure)
+    groups = set(map(structure.maskable_group, layers))
+    spare = sum(int(keep[group.ids].sum()) - 1 for group in groups)
+    if target > spare:
+        raise ValueError(
+            f"`n_units_target` is {target}, but the model's prunable convolutions can "
+            f"lose only {spare} units, since each keeps one. Lower it."
+        )
+
+
+@gin.configurable(denylist=[*PYTHON_ONLY, "pruner_options"])
+def prune_and_finetune_model(
+    dataset_name: str | None = None,
+    flop_regularizer: float = 0,
+    n_units_target: int = 4000,
+    checkpoint_interval: int = 5,
+    log_interval: int = 5,
+    n_finetune: int = 100,
+    lr: float = 1e-4,
+    momentum: float = 0.9,
+    seed: int = 8,
+    model_dir: files.PathLike | None = None,
+    keep_checkpoints: int | None = 3,
+    *,
+    outdir: files.PathLike,
+    data_options: Options = None,
+    model_options: Options = None,
+    pruner_options: Options = None,
+) -> Outcome:
+    """Prunes the weakest unit of all convolutions and fine-tunes, again and again.
+
+    Args:
+        dataset_name: None means the run folder's own, or else imagenet_vgg.
+        flop_regularizer: Times a unit's MFLOPs, is subtracted from its normalised
+            score, so that costly layers lose units sooner.
+        n_units_target: The number of units to prune.
+        checkpoint_interval: In pruned units. The last one is saved too.
+        log_interval: The steps between evaluations.
+        n_finetune: The steps after each unit.
+        lr: Of SGD.
+        momentum: Of SGD.
+        seed: Drives initialisation, data order, the scoring subset and `rand`.
+        model_dir: A run folder, one checkpoint in it, or a .keras file. None means
+            the model of `get_model`.
+        keep_checkpoints: How many of the newest stay. None keeps all.
+        outdir: The run folder. A run in it is resumed.
+        data_options: Arguments of `get_datasets`, in place of gin bindings.
+        model_options: Arguments of `get_model`, likewise.
+        pruner_options: Arguments of `UnitPruner`, likewise.
+    """
+    tuning = finetuning.Finetuning(
+        n_finetune, lr, momentum, checkpoint_interval, log_interval, keep_checkpoints
+    )
+    checks.integers(1, n_units_target=n_units_target)
+    checks.non_negative(flop_regularizer=flop_regularizer)
+    with outdirs.claimed(outdir) as folder:
+        subject = prepare(
+            dataset_name, model_dir, seed, data_options, model_options, "imagenet_vgg"
+        )
+        mflops = mflops_per_unit(subject.structure)
+        layers = list(mflops)
+        _require_units(subject.structure, layers, n_units_target)
+        subject, pruner = finetuning.make_pruner(subject, layers, pruner_options)
+        periods = tuning.periods("c_pruning_step", n_finetune, n_units_target)
+        settings = {"flop_regularizer": flop_regularizer}
+        run = tuning.open_run(
+            folder, "global_prune", subject, pruner, settings, periods
+        )
+        baselines = {name: flop_regularizer * cost for name, cost in mflops.items()}
+        logger = run.logger(log_interval, choose_layers(subject.structure, layers))
+        return run.complete([_OneUnitAtATime(pruner, baselines, n_finetune), logger])

@@ -1,0 +1,97 @@
+"""Claims an output folder, without ever overwriting what another run left there."""
+
+import contextlib
+import glob
+import logging
+import pathlib
+from collections.abc import Iterator
+
+import gin
+import keras
+
+from unitprune import files
+from unitprune.experiments import provenance
+from unitprune.models import run_folder
+from unitprune.reports import sweep_table
+
+CONFIG = "config.gin"
+SWEEP_RECORD = "sweep.json"
+
+_log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def claimed(outdir: files.PathLike) -> Iterator[pathlib.Path]:
+    """Creates the folder if need be, and keeps other processes out of it."""
+    folder = pathlib.Path(outdir).expanduser().resolve()
+    if glob.has_magic(str(folder)):
+        raise ValueError(
+            f"TensorFlow cannot read checkpoints from a path with *, ? or [ in it, "
+            f"such as {folder}. Choose another --outdir."
+        )
+    with files.locked(folder):
+        yield folder
+
+
+def write_config(folder: pathlib.Path) -> None:
+    """Saves the operative gin config."""
+    files.write(folder / CONFIG, gin.operative_config_str())
+
+
+def refuse_results(folder: pathlib.Path, names: list[str], owner: str) -> None:
+    """Refuses a folder that holds any of these files."""
+    for name in names:
+        if (folder / name).exists():
+            raise ValueError(
+                f"{folder} already holds {name}, {owner}. Nothing is ever "
+                "overwritten, so choose another --outdir."
+            )
+
+
+def begin_or_resume(
+    folder: pathlib.Path, record: run_folder.RunRecord, model: keras.Model
+) -> pathlib.Path | None:
+    """Describes a new run in the folder, or checks that it continues the one there.
+
+    Returns:
+        The checkpoint to resume from, or None.
+    """
+    refuse_results(folder, [SWEEP_RECORD, sweep_table.FILE], "from a sweep")
+    checkpoint = run_folder.newest_checkpoint(folder)
+    if checkpoint is None:
+        _begin(folder, record, model)
+        return None
+    earlier = run_folder.RunRecord.load(folder)
+    if earlier.command != record.command:
+        refuse_results(folder, [run_folder.RECORD], f"from `{earlier.command}`")
+    if changes := provenance.differences(earlier.settings, record.settings):
+        raise ValueError(
+            f"{folder} holds a run with other settings: {changes}. Only a run's "
+            "length and logging may change. Use its settings, or another --outdir."
+        )
+    _log.info("Resuming from %s.", checkpoint)
+    files.write(
+        folder / run_folder.RECORD, record.to_json()
+    )  # The data may have moved.
+    return checkpoint
+
+
+def _begin(
+    folder: pathlib.Path, record: run_folder.RunRecord, model: keras.Model
+) -> None:
+    # A start that was cut off leaves its record, and at most part of one checkpoint.
+    ours = (folder / run_folder.RECORD).exists()
+    saved = sorted(path.name for path in folder.glob("ckpt-*.index"))
+    foreign = saved[1:] if ours else [*saved, run_folder.INITIAL]
+    results = [run_folder.MODEL, run_folder.PLAN, *foreign]
+    refuse_results(folder, results, "but no `checkpoint` file to resume from")
+    if ours:
+        run_folder.RunRecord.load(folder)
+    files.write(folder / run_folder.RECORD, record.to_json())
+    save_model(model, folder / run_folder.INITIAL)
+
+
+def save_model(model: keras.Model, path: pathlib.Path) -> None:
+    """Writes a .keras file atomically."""
+    with files.atomic(path) as scratch:
+        model.save(scratch)

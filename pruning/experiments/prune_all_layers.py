@@ -1,0 +1,122 @@
+"""`unitprune prune_all_layers`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gin
+import keras
+
+from unitprune import checks, files
+from unitprune.experiments import finetuning
+from unitprune.experiments import outdir as outdirs
+from unitprune.experiments.run import Outcome
+from unitprune.experiments.subject import PYTHON_ONLY, Options, prepare
+from unitprune.methods.layers import Layers, choose_layers
+from unitprune.pruner import UnitPruner
+from unitprune.training.hooks import Hook, Logs
+from unitprune.training.summaries import Logger
+
+
+class _Schedule(Hook):
+    """Applies entry i before the update of step `i * interval`."""
+
+    def __init__(
+        self,
+        pruner: UnitPruner,
+        entries: Sequence[tuple[list[str], float]],
+        interval: int,
+        logger: Logger,
+    ) -> None:
+        super().__init__()
+        self._pruner, self._entries = pruner, entries
+        self._interval, self._logger = interval, logger
+        self._next = 0
+
+    def get_state(self) -> dict[str, Any]:
+        return {"current_layer_index": self._next}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self._next = int(state["current_layer_index"])
+
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        if self._next == len(self._entries) or self.step < self._next * self._interval:
+            return
+        layers, fraction = self._entries[self._next]
+        for layer in layers:
+            self._pruner.prune_layer(layer, fraction)
+        self._next += 1
+        self._logger.report()
+        # In place: a new optimizer would lose the step count.
+        optimizer = self.model.optimizer
+        for momentum in getattr(optimizer, "inner_optimizer", optimizer).momentums:
+            if momentum is not None:
+                momentum.assign(keras.ops.zeros_like(momentum))
+
+
+@gin.configurable(denylist=[*PYTHON_ONLY, "pruner_options"])
+def prune_and_finetune_model(
+    pruning_schedule: Sequence[tuple[Layers, float]] = gin.REQUIRED,
+    model_dir: files.PathLike = gin.REQUIRED,
+    dataset_name: str | None = None,
+    checkpoint_interval: int = 5,
+    log_interval: int = 5,
+    n_finetune: int = 100,
+    epochs: int = 20,
+    lr: float = 1e-4,
+    momentum: float = 0.9,
+    seed: int = 8,
+    keep_checkpoints: int | None = 3,
+    *,
+    outdir: files.PathLike,
+    data_options: Options = None,
+    model_options: Options = None,
+    pruner_options: Options = None,
+) -> Outcome:
+    """Prunes layer after layer while it fine-tunes, or resumes the run in `outdir`.
+
+    Args:
+        pruning_schedule: `(layer, fraction)` pairs. A layer may also be a list or
+            a token such as `all`, and a fraction is the layer's total.
+        model_dir: A run folder, one checkpoint in it, or a .keras file.
+        dataset_name: None means the run folder's own, or else cifar10.
+        checkpoint_interval: In epochs. The last one is saved too.
+        log_interval: The steps between evaluations.
+        n_finetune: The steps between the schedule's entries.
+        epochs: The length of the run.
+        lr: Of SGD.
+        momentum: Of SGD. It starts again from zero after each entry.
+        seed: Drives dropout, data order, the scoring subset and `rand`.
+        keep_checkpoints: How many of the newest stay. None keeps all.
+        outdir: The run folder.
+        data_options: Arguments of `get_datasets`, in place of gin bindings.
+        model_options: Arguments of `get_model`, likewise.
+        pruner_options: Arguments of `UnitPruner`, likewise.
+    """
+    tuning = finetuning.Finetuning(
+        n_finetune, lr, momentum, checkpoint_interval, log_interval, keep_checkpoints
+    )
+    checks.integers(1, epochs=epochs)
+    checks.paths(model_dir=model_dir)
+    pairs = checks.pairs("pruning_schedule", pruning_schedule, "[('conv_1', 0.5)]")
+    for layer, fraction in pairs:
+        checks.fractions(**{f"pruning_schedule fraction of {layer}": fraction})
+    with outdirs.claimed(outdir) as folder:
+        subject = prepare(dataset_name, model_dir, seed, data_options, model_options)
+        entries = [(list(choose_layers(subject.structure, x)), f) for x, f in pairs]
+        periods = tuning.periods(
+            "current_epoch", subject.datasets.steps_per_epoch, epochs
+        )
+        if (last := (len(entries) - 1) * n_finetune) >= periods.last_step:
+            raise ValueError(
+                f"The schedule does not fit in the run: its last entry is due at step "
+                f"{last}, but {epochs} epoch(s) have {periods.last_step} steps. Raise "
+                "`epochs` or lower `n_finetune`."
+            )
+        layers = [layer for names, _ in entries for layer in names]
+        subject, pruner = finetuning.make_pruner(subject, layers, pruner_options)
+        settings = {"pruning_schedule": pairs}
+        run = tuning.open_run(
+            folder, "prune_all_layers", subject, pruner, settings, periods
+        )
+        logger = run.logger(log_interval, choose_layers(subject.structure, layers))
+        return run.complete([_Schedule(pruner, entries, n_finetune, logger), logger])

@@ -1,0 +1,189 @@
+"""A training run in a folder, from its start or checkpoint to its `model.keras`."""
+
+import dataclasses
+import pathlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from unitprune import files
+from unitprune.experiments import outdir, provenance, reporting
+from unitprune.experiments.subject import Subject
+from unitprune.graph import costs, shrink
+from unitprune.graph.structure import Group
+from unitprune.methods import masks
+from unitprune.methods.trials import Evaluator
+from unitprune.models import run_folder
+from unitprune.training.checkpoints import Checkpointer, Periods
+from unitprune.training.hooks import Hook
+from unitprune.training.loop import Loop
+from unitprune.training.summaries import Logger, Summaries
+
+_RESULTS = "results.json"
+_RESULTS_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """How a run ended. `results.json` holds the same figures.
+
+    Attributes:
+        model_path: Its `model.keras`.
+        steps: The number of updates.
+        test_loss: On the whole test split.
+        test_accuracy: Likewise.
+        macs: Of the saved model, for one example.
+        params: Of the saved model.
+        full_macs: Of that model with nothing pruned.
+        full_params: Likewise.
+    """
+
+    model_path: pathlib.Path
+    steps: int
+    test_loss: float
+    test_accuracy: float
+    macs: int
+    params: int
+    full_macs: int
+    full_params: int
+
+    def __str__(self) -> str:
+        return (
+            f"After {self.steps:,} steps: test accuracy {self.test_accuracy:.2%}, test "
+            f"loss {self.test_loss:.4f}.\n{self.macs:,} MACs "
+            f"({self.macs / max(self.full_macs, 1):.1%}) and {self.params:,} "
+            f"parameters ({self.params / self.full_params:.1%}).\nModel: "
+            f"{self.model_path}"
+        )
+
+
+class Run:
+    """Opens a run in a claimed folder. Nothing is written if it does not fit there.
+
+    Args:
+        folder: The folder.
+        command: The experiment's name.
+        subject: The model, uncompiled, and its data.
+        settings: The experiment's own settings that the weights depend on.
+        optimizer: A new optimizer.
+        periods: The run's length, and when it saves.
+    """
+
+    def __init__(
+        self,
+        folder: pathlib.Path,
+        command: str,
+        subject: Subject,
+        settings: Mapping[str, Any],
+        optimizer: keras.Optimizer,
+        periods: Periods,
+    ) -> None:
+        self._folder, self._command = folder, command
+        self._subject, self._periods = subject, periods
+        model = subject.model
+        if not model.trainable_weights:
+            raise ValueError(
+                f"Model {model.name!r} has no trainable weights. Set its `trainable` "
+                "to True, and save it again."
+            )
+        record = run_folder.RunRecord(
+            command, model.name, subject.datasets.info, _all_settings(subject, settings)
+        )
+        self._checkpoint = outdir.begin_or_resume(folder, record, model)
+        model.compile(optimizer, jit_compile=False)
+        model.optimizer.build(model.trainable_weights)
+        self._evaluator = Evaluator(subject.structure, subject.meter.objective)
+        self._summaries = Summaries(folder / "tb")
+
+    def logger(
+        self,
+        interval: int,
+        layers: Mapping[str, Group] | None = None,
+        probe: Callable[[], Mapping[str, float]] | None = None,
+    ) -> Logger:
+        """The hook that evaluates at log steps.
+
+        Args:
+            interval: The steps between log steps.
+            layers: Those whose sparsity is written. Without any, the run is a
+                plain training run, which logs its loss at every step.
+            probe: Gives further scalars.
+        """
+
+        def report(step: int) -> None:
+            figures = reporting.evaluation(self._subject, self._evaluator)
+            for name, live in reporting.live_units(self._subject, layers or {}).items():
+                figures[f"{name}_sparsity"] = float(np.mean(~live))
+                self._summaries.image(
+                    step, f"{name}_mask_bias", live.reshape(1, 1, -1, 1)
+                )
+            self._summaries.scalars(step, {**figures, **(probe() if probe else {})})
+
+        return Logger(self._summaries, interval, report, every_step=layers is None)
+
+    def complete(self, hooks: Sequence[Hook]) -> Outcome:
+        """Trains for the steps that are left, then evaluates and saves the model."""
+        subject, last_step = self._subject, self._periods.last_step
+        checkpointer = Checkpointer(
+            self._folder, self._periods, subject.plan, hooks, self._summaries.flush
+        )
+        loop = Loop(subject.model, subject.meter.objective, [*hooks, checkpointer])
+        if self._checkpoint is not None:
+            plan = checkpointer.restore(self._checkpoint)
+            masks.apply(subject.structure, subject.structure.keep(plan))
+        if checkpointer.step > last_step:
+            raise ValueError(
+                f"The run in {self._folder} has made {checkpointer.step} steps, so it "
+                f"cannot end at {last_step}. Lengthen it, or use another --outdir."
+            )
+        outdir.write_config(self._folder)
+        self._summaries.text("architecture", subject.describe())
+        loop.run(
+            subject.datasets.training_batches(checkpointer.step),
+            last_step,
+            self._command,
+        )
+        return self._finish()
+
+    def _finish(self) -> Outcome:
+        subject, folder = self._subject, self._folder
+        structure, steps = subject.structure, self._periods.last_step
+        loss, accuracy = self._evaluator(subject.examples["dataset_test"])
+        self._summaries.scalars(
+            steps, {"test_loss_all": loss, "test_acc_all": accuracy}
+        )
+        self._summaries.close()
+        keep, whole = masks.current(structure), structure.keep_all()
+        narrow = shrink.shrink(structure, keep, subject.examples["subset_val"])
+        figures: dict[str, Any] = {
+            "steps": steps,
+            "test_loss": loss,
+            "test_accuracy": accuracy,
+            "macs": costs.macs(structure, keep),
+            "params": costs.params(structure, keep),
+            "full_macs": costs.macs(structure, whole),
+            "full_params": costs.params(structure, whole),
+        }
+        outdir.save_model(narrow, folder / run_folder.MODEL)
+        files.write(folder / run_folder.PLAN, subject.plan().to_json())
+        files.write(folder / _RESULTS, files.to_json(figures, _RESULTS_VERSION))
+        outdir.write_config(folder)
+        return Outcome(folder / run_folder.MODEL, **figures)
+
+
+def _all_settings(subject: Subject, own: Mapping[str, Any]) -> dict[str, Any]:
+    info, sampling = subject.datasets.info, subject.datasets.sampling
+    settings = {
+        **own,
+        "seed": sampling.seed,
+        "dataset_name": info.name,
+        "scaling": info.scaling,
+        "image_size": info.image_shape[0],
+        "batch_size": sampling.batch_size,
+        "shuffle_size": sampling.shuffle_size,
+        "the data": files.digest([subject.datasets.fingerprint(), info.class_names]),
+        **subject.model_settings(),
+    }
+    return provenance.plain(settings)

@@ -1,0 +1,93 @@
+"""`unitprune train`."""
+
+import gin
+import keras
+
+from unitprune import checks, files
+from unitprune.experiments import outdir as outdirs
+from unitprune.experiments import reporting
+from unitprune.experiments.run import Outcome, Run
+from unitprune.experiments.subject import PYTHON_ONLY, Options, prepare
+from unitprune.methods.layers import Layers
+from unitprune.training.checkpoints import Periods
+
+
+@gin.configurable(denylist=PYTHON_ONLY)
+def train_model(
+    dataset_name: str | None = None,
+    checkpoint_every_n_epoch: int = 5,
+    log_interval: int = 1000,
+    epochs: int = 10,
+    lr: float = 1e-2,
+    lr_drop_iter: int = 1500,
+    lr_decay: float = 0.5,
+    momentum: float = 0.9,
+    seed: int = 8,
+    probe_methods: reporting.Methods | None = None,
+    probe_fraction: float = 0.1,
+    probe_layers: Layers = "all",
+    keep_checkpoints: int | None = None,
+    *,
+    outdir: files.PathLike,
+    data_options: Options = None,
+    model_options: Options = None,
+) -> Outcome:
+    """Trains the model of `get_model` with SGD, or resumes the run in `outdir`.
+
+    Args:
+        dataset_name: None means a loaded model's own, or else cifar10.
+        checkpoint_every_n_epoch: The last epoch is saved too.
+        log_interval: The steps between evaluations.
+        epochs: The length of the run.
+        lr: The rate is `lr * lr_decay ** (step // lr_drop_iter)`.
+        lr_drop_iter: See `lr`.
+        lr_decay: See `lr`.
+        momentum: Of SGD.
+        seed: Drives initialisation, data order, the scoring subset and `rand`.
+        probe_methods: `(scorer, is_bp)` pairs. At each log step, each writes the
+            rise in loss if `probe_fraction` of `probe_layers` were pruned.
+        probe_fraction: See `probe_methods`.
+        probe_layers: See `probe_methods`.
+        keep_checkpoints: How many of the newest stay. None keeps all.
+        outdir: The run folder.
+        data_options: Arguments of `get_datasets`, in place of gin bindings.
+        model_options: Arguments of `get_model`, likewise.
+    """
+    checks.integers(
+        1, epochs=epochs, log_interval=log_interval, lr_drop_iter=lr_drop_iter
+    )
+    checks.integers(1, checkpoint_every_n_epoch=checkpoint_every_n_epoch)
+    checks.optional_integers(1, keep_checkpoints=keep_checkpoints)
+    checks.non_negative(lr=lr, lr_decay=lr_decay)
+    checks.fractions(momentum=momentum, probe_fraction=probe_fraction)
+    with outdirs.claimed(outdir) as folder:
+        subject = prepare(dataset_name, None, seed, data_options, model_options)
+        probe = (
+            reporting.Probe(subject, probe_methods, probe_layers, probe_fraction, seed)
+            if probe_methods
+            else None
+        )
+        rate = keras.optimizers.schedules.ExponentialDecay(
+            float(lr), lr_drop_iter, lr_decay, staircase=True
+        )
+        steps = subject.datasets.steps_per_epoch
+        run = Run(
+            folder,
+            "train",
+            subject,
+            {
+                "lr": lr,
+                "lr_drop_iter": lr_drop_iter,
+                "lr_decay": lr_decay,
+                "momentum": momentum,
+            },
+            keras.optimizers.SGD(rate, float(momentum)),
+            Periods(
+                "current_epoch",
+                steps,
+                epochs,
+                checkpoint_every_n_epoch,
+                keep_checkpoints,
+            ),
+        )
+        return run.complete([run.logger(log_interval, probe=probe)])

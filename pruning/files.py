@@ -1,0 +1,110 @@
+"""Files that appear whole or not at all, versioned JSON, digests and locks."""
+
+import contextlib
+import hashlib
+import json
+import os
+import pathlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import filelock
+
+PathLike = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def writing(path: PathLike) -> Iterator[None]:
+    """Reports a failure to write `path` with the way out."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(
+            f"Could not write {path}: {error.strerror or error}. Earlier results "
+            "are intact. Check the free space and permissions there, then run the "
+            "same command again."
+        ) from error
+
+
+@contextlib.contextmanager
+def atomic(path: PathLike) -> Iterator[pathlib.Path]:
+    """Yields a scratch path, which replaces `path` once the block has ended."""
+    target = pathlib.Path(path)
+    # The suffix stays, since Keras and Matplotlib pick their format by it.
+    scratch = target.with_name(f".partial-{target.name}")
+    with writing(target):
+        try:
+            yield scratch
+            with scratch.open("rb+") as file:
+                os.fsync(file.fileno())
+            scratch.replace(target)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+
+def write(path: PathLike, content: str | bytes) -> None:
+    """Writes a file atomically. One that already has this content is left alone."""
+    target = pathlib.Path(path)
+    raw = content.encode() if isinstance(content, str) else content
+    if not target.is_file() or target.read_bytes() != raw:
+        with atomic(target) as scratch:
+            scratch.write_bytes(raw)
+
+
+def to_json(content: dict[str, Any], version: int) -> str:
+    """The text of one of our JSON formats."""
+    return json.dumps({"version": version, **content}, indent=1) + "\n"
+
+
+def from_json(
+    text: str | bytes, version: int | None, keys: Iterable[str], source: Any
+) -> dict[str, Any]:
+    """Parses a JSON object that must have `keys` and, unless None, `version`."""
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{source} is damaged: not valid JSON ({error}).") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{source} is damaged: it should hold a JSON object.")
+    if version is not None and content.get("version") != version:
+        raise ValueError(
+            f"{source} has format version {content.get('version')!r}, and this "
+            f"unitprune reads version {version}. Upgrade unitprune if the file is "
+            "newer."
+        )
+    if missing := [key for key in keys if key not in content]:
+        raise ValueError(f"{source} is damaged: it lacks {', '.join(missing)}.")
+    return content
+
+
+def digest(parts: Iterable[Any]) -> str:
+    """A short hash of a stream of bytes, NumPy arrays and JSON values."""
+    hashed = hashlib.sha256()
+    for part in parts:
+        if hasattr(part, "tobytes"):
+            hashed.update(part.tobytes())
+        elif isinstance(part, bytes):
+            hashed.update(part)
+        else:
+            hashed.update(json.dumps(part, sort_keys=True).encode())
+    return hashed.hexdigest()[:20]
+
+
+@contextlib.contextmanager
+def locked(folder: PathLike) -> Iterator[None]:
+    """Creates `folder` and keeps other processes out. A killed holder frees it."""
+    path = pathlib.Path(folder).resolve()
+    lock = filelock.FileLock(path / ".lock", timeout=0, is_singleton=True)
+    with writing(folder):
+        path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise ValueError(
+                f"{folder} is in use by another process. Wait for it to end, or "
+                "choose another --outdir."
+            ) from None
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,1 @@
+"""What a model is made of: operations, groups of units, costs and cuts."""

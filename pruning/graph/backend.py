@@ -1,0 +1,53 @@
+"""The little that differs between Keras's backends."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+Tensor = Any
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiles `function(batch, *others)`, which reads the weights of the moment.
+
+    All arguments are nested structures of tensors. One trace serves any number of
+    examples along the first axis of those in `batch`.
+    """
+    if keras.backend.backend() != "tensorflow":
+        # `jax.jit` would freeze the weights that the function closes over.
+        return function
+    import tensorflow as tf
+
+    traces: dict[Any, Callable[..., Any]] = {}
+
+    def run(batch: Any, *others: Any) -> Any:
+        flat = [tf.convert_to_tensor(x) for x in tf.nest.flatten((batch, others))]
+        batched = len(tf.nest.flatten(batch))
+        shapes = [tuple(x.shape) for x in flat]
+        shapes[:batched] = [shape and (None, *shape[1:]) for shape in shapes[:batched]]
+        key = tuple(zip(shapes, (x.dtype for x in flat), strict=True))
+        if key not in traces:
+            layout = tf.nest.map_structure(lambda x: 0, (batch, *others))
+            # No XLA: on a CPU it is slower than TensorFlow's own kernels.
+            traces[key] = tf.function(
+                lambda *xs: function(*tf.nest.pack_sequence_as(layout, xs)),
+                autograph=False,
+            ).get_concrete_function(*(tf.TensorSpec(*spec) for spec in key))
+        return traces[key](*flat)
+
+    return run
+
+
+def gradient(function: Callable[[Any], Tensor], at: Any) -> Any:
+    """The gradient of a scalar function at a nested structure of tensors."""
+    if keras.backend.backend() == "jax":
+        import jax
+
+        return jax.grad(function)(at)
+    import tensorflow as tf
+
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(at)
+        value = function(at)
+    return tape.gradient(value, at, unconnected_gradients="zero")

@@ -1,0 +1,194 @@
+"""Reads users' data, in any form that Keras takes, as even NumPy chunks."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from unitprune import progress
+from unitprune.graph.signature import graph_ends
+
+
+class Chunk(NamedTuple):
+    """Some examples: an array for each model input, and their labels or None."""
+
+    inputs: list[np.ndarray]
+    labels: Any
+
+    @property
+    def size(self) -> int:
+        """The number of examples."""
+        return len(self.inputs[0])
+
+    def part(self, start: int, stop: int | None) -> "Chunk":
+        """A slice of the examples."""
+        return _map(lambda x: x[start:stop], self)
+
+
+class Examples:
+    """Data for one model, which can be read any number of times.
+
+    Args:
+        model: The model that the data must fit.
+        data: Arrays `x` or `(x, y)`, or batches of them from a `tf.data.Dataset`,
+            a `PyDataset`, a list or a generator. A generator's batches are kept
+            as they are read.
+        count: The number of examples, if known. Only progress bars use it.
+    """
+
+    _data: Any
+    count: int | None
+
+    def __init__(self, model: keras.Model, data: Any, count: int | None = None):
+        if isinstance(data, Examples):
+            data, count = data._data, data.count
+        structure = graph_ends(model)[0]
+        self._inputs = keras.tree.flatten(structure)
+        self._names = (
+            sorted(structure)
+            if isinstance(structure, Mapping)
+            else [x.name for x in self._inputs]
+        )
+        self._data = _Replay(data) if isinstance(data, Iterator) else data
+        self.count = count
+
+    def first(self, size: int) -> Chunk:
+        """The first examples, at most `size` and at most one batch of them."""
+        return next(self._batches()).part(0, size)
+
+    def chunks(self, size: int, title: str = "examples") -> Iterator[Chunk]:
+        """All examples, `size` at a time, however they were batched."""
+        count = 0
+        with progress.if_slow(title, self.count, "example") as bar:
+            for chunk in _rebatch(self._batches(), size):
+                yield chunk
+                count += chunk.size
+                bar.advance(chunk.size)
+        self.count = count
+
+    def _batches(self) -> Iterator[Chunk]:
+        empty = True
+        for batch in self._raw_batches():
+            chunk = self._read(batch)
+            if chunk.size:
+                empty = False
+                yield chunk
+        if empty:
+            raise ValueError("The data is empty. Pass at least one example.")
+
+    def _raw_batches(self) -> Iterable[Any]:
+        data = self._data
+        if isinstance(data, keras.utils.PyDataset):
+            return (data[index] for index in range(len(data)))
+        if isinstance(data, str | bytes) or not isinstance(data, Iterable):
+            raise ValueError(
+                "Expected data as arrays, `(x, y)`, or a dataset or list of "
+                f"batches, got {data!r}."
+            )
+        return [data] if self._is_one_batch(data) else data
+
+    def _is_one_batch(self, data: Any) -> bool:
+        if not isinstance(data, list):
+            return isinstance(data, tuple | Mapping) or hasattr(data, "shape")
+        if not data or isinstance(data[0], tuple | Mapping):
+            return False
+        if not hasattr(data[0], "shape"):
+            return not any(hasattr(x, "shape") for x in keras.tree.flatten(data[0]))
+        return len(data) == len(self._inputs)
+
+    def _read(self, batch: Any) -> Chunk:
+        x, labels = batch, None
+        several = len(self._inputs) > 1
+        only_inputs = several and len(keras.tree.flatten(batch)) == len(self._inputs)
+        if isinstance(batch, tuple) and not only_inputs:
+            x, labels, _ = keras.utils.unpack_x_y_sample_weight(batch)
+        if isinstance(x, Mapping):
+            if missing := [name for name in self._names if name not in x]:
+                raise ValueError(f"The data has no {missing}; it has {list(x)}.")
+            parts = [x[name] for name in self._names]
+        elif several or (isinstance(x, list | tuple) and hasattr(x[0], "shape")):
+            parts = keras.tree.flatten(x)
+        else:
+            parts = [x]
+        if len(parts) != len(self._inputs):
+            raise ValueError(
+                f"The model has {len(self._inputs)} input(s), but the data has "
+                f"{len(parts)} array(s). Give labelled data as a tuple `(x, y)`."
+            )
+        chunk = Chunk(list(map(_fit, parts, self._inputs)), _arrays(labels))
+        sizes = {len(a) for a in keras.tree.flatten(tuple(chunk)) if a is not None}
+        if len(sizes) > 1:
+            raise ValueError(
+                f"The data's arrays differ in length: {sorted(sizes)}. Each must "
+                "have one row for each example."
+            )
+        return chunk
+
+
+class _Replay:
+    """A generator that starts again at each pass."""
+
+    def __init__(self, source: Iterator[Any]) -> None:
+        self._source = source
+
+    def __iter__(self) -> Iterator[Any]:
+        self._source, copy = itertools.tee(self._source)
+        return copy
+
+
+def _arrays(labels: Any) -> Any:
+    if labels is None:
+        return None
+    if isinstance(labels, list) and labels and not hasattr(labels[0], "shape"):
+        return np.asarray(labels)
+    return keras.tree.map_structure(np.asarray, labels)
+
+
+def _fit(values: Any, declared: keras.KerasTensor) -> np.ndarray:
+    """Converts values for one input. Like Keras, it adds a last axis of size 1."""
+    x = np.asarray(values)
+    if x.ndim == len(declared.shape) - 1 and declared.shape[-1] == 1:
+        x = x[..., None]
+    if x.ndim != len(declared.shape) or any(
+        wanted not in (None, size)
+        for wanted, size in zip(declared.shape[1:], x.shape[1:], strict=True)
+    ):
+        raise ValueError(
+            f"Input {declared.name!r} takes batches of shape {declared.shape}, but "
+            f"the data has shape {x.shape}. Batch the data, and check its size."
+        )
+    return x if declared.dtype == "string" else x.astype(declared.dtype, copy=False)
+
+
+def _map(function: Any, *chunks: Chunk) -> Chunk:
+    inputs = [function(*xs) for xs in zip(*(c.inputs for c in chunks), strict=True)]
+    if chunks[0].labels is None:
+        return Chunk(inputs, None)
+    labels = keras.tree.map_structure(function, *(c.labels for c in chunks))
+    return Chunk(inputs, labels)
+
+
+def _join(chunks: list[Chunk]) -> Chunk:
+    if len(chunks) == 1:
+        return chunks[0]
+    return _map(lambda *xs: np.concatenate(xs), *chunks)
+
+
+def _rebatch(batches: Iterable[Chunk], size: int) -> Iterator[Chunk]:
+    waiting: list[Chunk] = []
+    held = 0
+    for batch in batches:
+        shapes = [x.shape[1:] for x in batch.inputs]
+        if waiting and shapes != [x.shape[1:] for x in waiting[0].inputs]:
+            yield _join(waiting)
+            waiting, held = [], 0
+        while held + batch.size >= size:
+            yield _join([*waiting, batch.part(0, size - held)])
+            batch, waiting, held = batch.part(size - held, None), [], 0
+        if batch.size:
+            waiting.append(batch)
+            held += batch.size
+    if waiting:
+        yield _join(waiting)

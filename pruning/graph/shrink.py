@@ -1,0 +1,39 @@
+"""The exact cut: a narrower copy of a model, which checks itself."""
+
+from collections.abc import Collection
+
+import keras
+
+from unitprune.graph import check, groups, rebuild, trace
+from unitprune.graph.examples import Examples
+from unitprune.graph.network import Node
+from unitprune.graph.structure import Keep, Structure
+
+_PROBE_SIZE = 2
+
+
+def shrink(
+    structure: Structure,
+    keep: Keep,
+    examples: Examples | None = None,
+    add_biases: Collection[Node] = (),
+) -> keras.Model:
+    """Returns a new, uncompiled model with only the units in `keep`.
+
+    Args:
+        structure: The model's structure. The model is left untouched.
+        keep: The units that stay.
+        examples: Data for the check, in place of random values.
+        add_biases: Layers that get a bias of zeros.
+
+    Raises:
+        ShrinkError: The result could not be shown to match the original.
+    """
+    network = structure.network
+    model = rebuild.rebuild(structure, keep, add_biases)
+    narrow = groups.find_groups(trace.trace_like(model, network))
+    size = max(_PROBE_SIZE, network.batch_size)
+    check.check(
+        structure, narrow, keep, examples.first(size).inputs if examples else None
+    )
+    return model

@@ -1,0 +1,1 @@
+"""Pruning methods: statistics, scores, selection, repair and masks."""

@@ -1,0 +1,45 @@
+"""Which layers a list, a name or a token such as `midconv` stands for."""
+
+from collections.abc import Sequence
+
+from unitprune.graph.structure import Group, Structure
+
+Layers = str | Sequence[str]
+
+# Each token's kind of layer, and its place among `count` prunable ones.
+_TOKENS = {
+    "firstconv": ("conv", lambda count: 0),
+    "midconv": ("conv", lambda count: (count - 1) // 2),
+    "lastconv": ("conv", lambda count: count - 1),
+    "firstdense": ("dense", lambda count: 0),
+}
+
+
+def layers_of_kind(structure: Structure, kind: str) -> list[str]:
+    """The "conv" or "dense" layers that can be masked, in the network's order."""
+    free = {n for g in structure.groups if g.maskable for n in structure.producers[g]}
+    network = structure.network
+    nodes = [n for n in network.nodes if n in free and structure.linear(n).kind == kind]
+    return list(dict.fromkeys(map(network.name, nodes)))
+
+
+def choose_layers(structure: Structure, layers: Layers) -> dict[str, Group]:
+    """The layers' names, in order, each with a group that can be masked."""
+    if not isinstance(layers, str):
+        names = list(layers) if isinstance(layers, Sequence) else []
+    elif layers == "all":
+        names = [group.name for group in structure.groups if group.maskable]
+    elif layers in _TOKENS:
+        kind, place = _TOKENS[layers]
+        names = layers_of_kind(structure, kind)
+        names = names and [names[place(len(names))]]
+    else:
+        names = [layers]
+    if not names:
+        raise ValueError(
+            f"{layers!r} names no layer that can be pruned. Give a layer's name, a "
+            f"list of names, or one of all, {', '.join(_TOKENS)}. "
+            "`print(unitprune.analyze(model))` shows the layers."
+        )
+    groups = [structure.maskable_group(name) for name in names]
+    return dict(zip(names, groups, strict=True))

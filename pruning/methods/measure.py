@@ -1,0 +1,199 @@
+"""Streams data through a network, for its units' moments and Taylor terms."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import scipy.sparse
+
+from unitprune.graph import backend
+from unitprune.graph.backend import Tensor
+from unitprune.graph.examples import Examples
+from unitprune.graph.flow import along
+from unitprune.graph.network import Node
+from unitprune.graph.structure import Group, Structure
+from unitprune.methods.objective import Objective
+
+
+@dataclasses.dataclass(frozen=True)
+class Moments:
+    """A group's activations over examples and positions, each [taps, units]."""
+
+    mean: np.ndarray
+    variance: np.ndarray
+
+    @property
+    def l2norm(self) -> np.ndarray:
+        """The mean of the squared activation."""
+        return self.variance + np.square(self.mean)
+
+
+@dataclasses.dataclass(frozen=True)
+class Taylor:
+    """First-order estimates of how an example's loss changes, each [units].
+
+    They are means over examples, signed and absolute, for removing a unit (`rs`)
+    and for replacing it with its mean (`mrs`).
+    """
+
+    rs: np.ndarray
+    abs_rs: np.ndarray
+    mrs: np.ndarray
+    abs_mrs: np.ndarray
+
+
+class Meter:
+    """Measures one model on one set of data, with the weights it has at the time.
+
+    Results do not depend on how the data is batched. Each kind of pass is
+    compiled once.
+    """
+
+    def __init__(self, structure: Structure, examples: Examples, loss: Any = None):
+        self.structure, self.examples, self._loss = structure, examples, loss
+        self._compiled: dict[Any, Callable[..., Any]] = {}
+
+    @functools.cached_property
+    def objective(self) -> Objective:
+        """The loss behind the Taylor terms."""
+        return Objective(self.structure, self.examples, self._loss)
+
+    def moments(self, groups: Sequence[Group]) -> dict[Group, Moments]:
+        """The groups' moments, from one forward pass."""
+        taps = _Taps(self.structure, groups)
+        run = self._compile(self._tap_moments, taps.tensors)
+        count, sums = 0, [np.zeros((2, width)) for width in taps.widths]
+        for chunk in self.examples.chunks(self.structure.network.chunk_size(), "means"):
+            for total, pair in zip(sums, run(chunk.inputs), strict=True):
+                mean, variance = map(_float64, pair)
+                total += mean.sum(axis=0), (variance + np.square(mean)).sum(axis=0)
+            count += chunk.size
+        found = {}
+        for group in groups:
+            mean, square = np.stack(taps.of(group, sums), axis=1) / count
+            _require_finite(group, square)
+            found[group] = Moments(mean, np.maximum(square - np.square(mean), 0))
+        return found
+
+    def taylor(self, moments: Mapping[Group, Moments]) -> dict[Group, Taylor]:
+        """The groups' Taylor terms, from one forward and backward pass."""
+        taps = _Taps(self.structure, list(moments))
+        run = self._compile(self._tap_gradients, taps.tensors)
+        count, sums = 0, {group: np.zeros((4, group.width)) for group in moments}
+        for chunk in self.examples.chunks(
+            self.structure.network.chunk_size(), "scores"
+        ):
+            results = run((chunk.inputs, self.objective.labels(chunk)))
+            products, gradients = ([_float64(x) for x in xs] for xs in results)
+            for group, total in sums.items():
+                removal = -np.sum(taps.of(group, products), axis=0)
+                restored = moments[group].mean[:, None] * taps.of(group, gradients)
+                replacement = removal + restored.sum(axis=0)
+                terms = removal, np.abs(removal), replacement, np.abs(replacement)
+                total += [term.sum(axis=0) for term in terms]
+            count += chunk.size
+        for group, total in sums.items():
+            _require_finite(group, total)
+        if not any(total.any() for total in sums.values()):
+            raise ValueError(
+                f"Every Taylor score of {', '.join(g.name for g in sums)} is zero: "
+                "the loss does not depend on these units. Check that the model is "
+                "trained and the data scaled for it, and that the loss suits its "
+                "output."
+            )
+        return {group: Taylor(*total / count) for group, total in sums.items()}
+
+    def _compile(self, method: Any, tensors: tuple[int, ...]) -> Callable[..., Any]:
+        key = method.__name__, tensors
+        if key not in self._compiled:
+            self._compiled[key] = backend.compiled(functools.partial(method, tensors))
+        return self._compiled[key]
+
+    def _tap_moments(self, tensors: Sequence[int], inputs: list[Tensor]) -> Any:
+        """For each tap, each example's mean and variance over positions."""
+        network, found = self.structure.network, []
+        activations = network.run(network.feed(inputs), tensors)
+        for tensor, x in zip(tensors, activations, strict=True):
+            x = keras.ops.moveaxis(x, self.structure.units[tensor].axis, -1)
+            x = keras.ops.reshape(x, (keras.ops.shape(inputs[0])[0], -1, x.shape[-1]))
+            x = keras.ops.cast(x, "float32")
+            mean = keras.ops.mean(x, axis=1, keepdims=True)
+            found.append(
+                (mean[:, 0], keras.ops.mean(keras.ops.square(x - mean), axis=1))
+            )
+        return found
+
+    def _tap_gradients(self, tensors: Sequence[int], batch: Any) -> Any:
+        """For each tap, each example's means over positions of a·g and of g.
+
+        They are the gradients of `s` and `t` in `a + (s·a + t) / positions`, at 0.
+        """
+        network, units = self.structure.network, self.structure.units
+        inputs, labels = batch
+        size = keras.ops.shape(inputs[0])[0]
+
+        def loss(nudges: Any) -> Tensor:
+            by_tensor = dict(zip(tensors, zip(*nudges, strict=True), strict=True))
+
+            def call(node: Node, xs: list[Tensor]) -> list[Tensor]:
+                results = node(xs)
+                if node.outputs[0] not in by_tensor:
+                    return results
+                a, axis = results[0], units[node.outputs[0]].axis
+                s, t = (
+                    along(v, axis, len(a.shape)) for v in by_tensor[node.outputs[0]]
+                )
+                share = keras.ops.cast(keras.ops.size(s), "float32") / keras.ops.cast(
+                    keras.ops.size(a), "float32"
+                )
+                s, t = (keras.ops.cast(v, a.dtype) for v in (1 + s * share, t * share))
+                return [a * s + t]
+
+            outputs = network.run(network.feed(inputs), network.outputs, call)
+            return keras.ops.sum(self.objective.loss(labels, outputs))
+
+        shapes = [(size, len(units[tensor].ids)) for tensor in tensors]
+        zeros = [[keras.ops.zeros(s, "float32") for s in shapes] for _ in range(2)]
+        return backend.gradient(loss, zeros)
+
+
+class _Taps:
+    """The tapped tensors of some groups, and the way from their axes to units."""
+
+    def __init__(self, structure: Structure, groups: Sequence[Group]) -> None:
+        self.tensors = tuple(sorted({t for g in groups for t in structure.taps(g)}))
+        self.widths = [len(structure.units[tensor].ids) for tensor in self.tensors]
+        self._averages = {
+            group: [
+                (self.tensors.index(t), _average(group, structure.units[t].ids))
+                for t in structure.taps(group)
+            ]
+            for group in groups
+        }
+
+    def of(self, group: Group, values: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """From [rows, width] for every tensor to [rows, units] for a group's taps."""
+        return [values[index] @ average for index, average in self._averages[group]]
+
+
+def _average(group: Group, ids: np.ndarray) -> scipy.sparse.csr_array:
+    """The matrix that averages each unit's places on an axis, as after a flatten."""
+    places = np.flatnonzero(group.holds(ids))
+    units = ids[places] - group.start
+    shares = 1 / np.bincount(units)[units]
+    return scipy.sparse.csr_array((shares, (places, units)), (len(ids), group.width))
+
+
+def _float64(x: Tensor) -> np.ndarray:
+    return keras.ops.convert_to_numpy(x).astype(np.float64)
+
+
+def _require_finite(group: Group, values: np.ndarray) -> None:
+    if not np.isfinite(values).all():
+        raise ValueError(
+            f"The activations or the loss at {group.name!r} are not finite. Check "
+            "the data and the weights for NaN and infinity."
+        )

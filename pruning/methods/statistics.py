@@ -1,0 +1,108 @@
+"""What a scorer may know about a group, measured only when it asks."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from unitprune.graph.structure import Group
+from unitprune.methods import masks
+from unitprune.methods.measure import Meter, Moments, Taylor
+
+
+class Statistics:
+    """The statistics of some groups, for weights that do not change meanwhile.
+
+    One pass over the data serves all the groups.
+    """
+
+    def __init__(self, meter: Meter, groups: Sequence[Group], seed: int) -> None:
+        self.meter, self.seed = meter, seed
+        self.groups = list(dict.fromkeys(groups))
+        self.keep = masks.current(meter.structure)
+
+    @functools.cached_property
+    def moments(self) -> dict[Group, Moments]:
+        """Each group's activation moments."""
+        return self.meter.moments(self.groups)
+
+    @functools.cached_property
+    def taylor(self) -> dict[Group, Taylor]:
+        """Each group's Taylor terms."""
+        return self.meter.taylor(self.moments)
+
+    def means(self) -> dict[Group, np.ndarray]:
+        """Each group's mean activations, [taps, units]."""
+        return {group: moments.mean for group, moments in self.moments.items()}
+
+
+class UnitStats:
+    """The argument of a scorer: one group's weights and statistics.
+
+    Activations are taken after batch norm and the nonlinearity, and before any
+    pooling. Where a group has several such tensors, as a residual stream does,
+    `mean`, `variance` and `l2norm` are averaged over them.
+
+    Attributes:
+        name: The group's name.
+        width: Its number of units, masked ones included.
+        live: False for the units that are already masked, [units].
+        rng: Depends on the seed, the group and how many units are masked.
+    """
+
+    def __init__(self, statistics: Statistics, group: Group) -> None:
+        self._statistics, self._group = statistics, group
+        self._structure = statistics.meter.structure
+        self.name, self.width = group.name, group.width
+        self.live = statistics.keep[group.ids].copy()
+        position = self._structure.groups.index(group)
+        masked = int((~statistics.keep).sum())
+        self.rng = np.random.default_rng([statistics.seed, position, masked])
+
+    @property
+    def mean(self) -> np.ndarray:
+        """The mean activation, [units]."""
+        return self._statistics.moments[self._group].mean.mean(axis=0)
+
+    @property
+    def variance(self) -> np.ndarray:
+        """The variance of the activation, [units]."""
+        return self._statistics.moments[self._group].variance.mean(axis=0)
+
+    @property
+    def l2norm(self) -> np.ndarray:
+        """The mean squared activation, [units]."""
+        return self._statistics.moments[self._group].l2norm.mean(axis=0)
+
+    @property
+    def taylor(self) -> Taylor:
+        """The first-order terms `rs`, `abs_rs`, `mrs` and `abs_mrs`."""
+        return self._statistics.taylor[self._group]
+
+    @property
+    def kernels(self) -> list[np.ndarray]:
+        """The incoming weights in each producer, [inputs, units] each."""
+        return [rows.T for rows in self._rows(self._structure.producers, -1)]
+
+    @property
+    def outgoing(self) -> np.ndarray:
+        """The weights that read each unit, in all consumers, [units, outputs]."""
+        return np.concatenate(self._rows(self._structure.consumers, -2), axis=1)
+
+    def _rows(self, calls: Any, axis: int) -> list[np.ndarray]:
+        linears = map(self._structure.linear, calls[self._group])
+        weights = {id(x.kernel): self._structure.weights[id(x.kernel)] for x in linears}
+        return [
+            _by_unit(weight.variable, axis, weight.axes[axis], self._group)
+            for weight in weights.values()
+        ]
+
+
+def _by_unit(kernel: keras.Variable, axis: int, ids: Any, group: Group) -> np.ndarray:
+    """A kernel as [units, weights]."""
+    values = np.moveaxis(keras.ops.convert_to_numpy(kernel), axis, 0)
+    places = np.flatnonzero(group.holds(ids))
+    places = places[np.argsort(ids[places], kind="stable")]
+    return values[places].reshape(group.width, -1)

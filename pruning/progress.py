@@ -1,0 +1,44 @@
+"""Progress bars that stay out of the way of short jobs."""
+
+import sys
+from typing import Any
+
+import tqdm
+
+_SECONDS_BEFORE_ESTIMATE = 8
+_SECONDS_BETWEEN_LOG_LINES = 10
+
+
+class Progress(tqdm.tqdm):
+    """A bar on standard error. A long job also gets one line with its time."""
+
+    def __init__(self, title: str, total: int | None, unit: str, **options: Any):
+        self._estimated = not options.get("leave", True)
+        interval = 0.2 if sys.stderr.isatty() else _SECONDS_BETWEEN_LOG_LINES
+        super().__init__(
+            desc=title,
+            total=total,
+            unit=unit,
+            smoothing=0,
+            mininterval=interval,
+            **options,
+        )
+
+    def advance(self, count: int = 1) -> None:
+        """Counts finished work."""
+        self.update(count)
+        if self._estimated or not self.total or self.n == self.initial:
+            return
+        elapsed = self.format_dict["elapsed"]
+        if elapsed > _SECONDS_BEFORE_ESTIMATE:
+            self._estimated = True
+            left = elapsed * (self.total - self.n) / (self.n - self.initial)
+            self.write(
+                f"Estimated time left: {self.format_interval(left)} ({self.desc}).",
+                file=sys.stderr,
+            )
+
+
+def if_slow(title: str, total: int | None, unit: str) -> Progress:
+    """A bar for part of a job, shown only once that part has taken a while."""
+    return Progress(title, total, unit, delay=_SECONDS_BEFORE_ESTIMATE, leave=False)

@@ -1,0 +1,292 @@
+"""Pruning in place, by the method of "Mean Replacement Pruning" (Evci et al.).
+
+Fractions and counts are totals for a layer: units that are already masked count
+towards them, and never return. Pruning a layer prunes its whole group.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gin
+import keras
+import numpy as np
+
+from unitprune import checks
+from unitprune.graph import groups, shrink
+from unitprune.graph.examples import Examples
+from unitprune.graph.plan import Plan
+from unitprune.graph.structure import Group, Keep, Structure
+from unitprune.methods import masks, repair, scorers, selection
+from unitprune.methods.layers import Layers, choose_layers
+from unitprune.methods.measure import Meter
+from unitprune.methods.scorers import Scorer, norm_score, random_score
+from unitprune.methods.statistics import Statistics
+
+__all__ = [
+    "ALL_SCORING_FUNCTIONS",
+    "UnitPruner",
+    "get_pruning_measurements",
+    "norm_score",
+    "process_layers2prune",
+    "prune_model_with_scores",
+    "random_score",
+]
+
+ALL_SCORING_FUNCTIONS = ["norm", "abs_mrs", "abs_rs", "mrs", "rs", "rand"]
+
+ByLayer = dict[str, np.ndarray]
+
+
+@gin.configurable(allowlist=["pruning_method", "is_bp"])
+class UnitPruner:
+    """Masks a model's units in place, and scores them anew on every call.
+
+    In the methods, None means the value given here.
+
+    Args:
+        model: A built Sequential or Functional model.
+        subset_val: The examples to score on: `(x, y)`, or batches of them.
+        pruning_method: A scorer, or its name.
+        is_bp: Whether a pruned unit's mean moves into the next layers' biases.
+        loss: Replaces the model's compiled loss, or else cross-entropy.
+        seed: Drives the `rand` scorer.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        subset_val: Any,
+        pruning_method: str | Scorer = "abs_mrs",
+        is_bp: bool = True,
+        loss: Any = None,
+        seed: int = 8,
+    ) -> None:
+        self.model, self.pruning_method, self.is_bp = model, pruning_method, is_bp
+        self._resolve(None, None)
+        self._meter, self._seed = _meter(model, subset_val, loss, seed), seed
+        self._structure = self._meter.structure
+        # Now, so that a training step that is traced later obeys every later cut.
+        masks.attach(self._structure, (g for g in self._structure.groups if g.maskable))
+
+    @property
+    def plan(self) -> Plan:
+        """The units that stay, so far."""
+        return self._structure.plan(masks.current(self._structure))
+
+    def prune_layer(
+        self,
+        layer_name: str,
+        pruning_factor: float = 0.1,
+        pruning_count: int | None = None,
+        pruning_method: str | Scorer | None = None,
+        is_bp: bool | None = None,
+    ) -> None:
+        """Masks a layer's lowest-scoring units, up to a total.
+
+        Args:
+            layer_name: The layer.
+            pruning_factor: The total as a share of the units, in [0, 1).
+            pruning_count: The total as a number, which wins over the share.
+            pruning_method: See the class.
+            is_bp: See the class.
+        """
+        scorer, is_bp = self._resolve(pruning_method, is_bp)
+        group = self._structure.maskable_group(layer_name)
+        total = _total(group, pruning_factor, pruning_count, smallest_count=1)
+        statistics = Statistics(self._meter, [group], self._seed)
+        if total <= (~statistics.keep[group.ids]).sum():
+            return
+        repair.require_biases(self._structure, [group] if is_bp else [])
+        scores = scorers.score(scorer, statistics, group)
+        keep = selection.without_lowest(statistics.keep, group, scores, total)
+        _cut(self._structure, keep, statistics.means() if is_bp else {})
+
+    def prune_one_unit(
+        self,
+        pruning_pool: Layers,
+        baselines: Mapping[str, float] | None = None,
+        normalized_scores: bool = True,
+        pruning_method: str | Scorer | None = None,
+        is_bp: bool | None = None,
+    ) -> tuple[str, int]:
+        """Masks the one unit with the lowest score in any of several layers.
+
+        Args:
+            pruning_pool: The layers, as for `process_layers2prune`. Those with
+                one unit left are skipped, and ties go to the earlier one.
+            baselines: Subtracted from a layer's scores, after normalising.
+            normalized_scores: Whether to divide each layer's scores by their
+                L2 norm.
+            pruning_method: See the class.
+            is_bp: See the class.
+
+        Returns:
+            The unit's group, by name, and its index.
+        """
+        scorer, is_bp = self._resolve(pruning_method, is_bp)
+        structure, keep = self._structure, masks.current(self._structure)
+        pool = choose_layers(structure, pruning_pool)
+        offsets = {structure.maskable_group(k): v for k, v in (baselines or {}).items()}
+        candidates = [group for group in pool.values() if keep[group.ids].sum() > 1]
+        if not candidates:
+            raise ValueError(
+                f"No unit is left to prune in {checks.listing(pool)}: a layer keeps "
+                "its last one."
+            )
+        repair.require_biases(structure, candidates if is_bp else [])
+        statistics = Statistics(self._meter, candidates, self._seed)
+        scores = {g: scorers.score(scorer, statistics, g) for g in statistics.groups}
+        group, unit = selection.lowest_overall(keep, scores, offsets, normalized_scores)
+        keep[group.start + unit] = False
+        _cut(structure, keep, {group: statistics.moments[group].mean} if is_bp else {})
+        return group.name, unit
+
+    def shrink(self) -> keras.Model:
+        """A new, narrower model without the masked units, which predicts the same."""
+        keep = masks.current(self._structure)
+        return shrink.shrink(self._structure, keep, self._meter.examples)
+
+    def _resolve(self, method: Any, is_bp: bool | None) -> tuple[Scorer, bool]:
+        is_bp = self.is_bp if is_bp is None else is_bp
+        checks.booleans(is_bp=is_bp)
+        method = self.pruning_method if method is None else method
+        return scorers.find_scorer(method), is_bp
+
+
+def get_pruning_measurements(
+    model: keras.Model,
+    subset_val: Any,
+    layers2prune: Layers,
+    loss: Any = None,
+    seed: int = 8,
+) -> tuple[dict[str, ByLayer], ByLayer, ByLayer]:
+    """Scores some layers with all six methods, and leaves the model untouched.
+
+    Returns:
+        `scores[method][layer]`, `mean_values[layer]` and `l2_norms[layer]`, each
+        [units]. Where a group is measured at several tensors, as a residual
+        stream is, the last two are [tensors, units].
+    """
+    meter = _meter(model, subset_val, loss, seed)
+    layers = choose_layers(meter.structure, layers2prune)
+    statistics = Statistics(meter, list(layers.values()), seed)
+    scores = {
+        method: {
+            name: scorers.score(scorers.find_scorer(method), statistics, group)
+            for name, group in layers.items()
+        }
+        for method in ALL_SCORING_FUNCTIONS
+    }
+    moments = {name: statistics.moments[group] for name, group in layers.items()}
+    return (
+        scores,
+        {name: _unstacked(found.mean) for name, found in moments.items()},
+        {name: _unstacked(found.l2norm) for name, found in moments.items()},
+    )
+
+
+def prune_model_with_scores(
+    model: keras.Model,
+    scores: Mapping[str, Any],
+    is_bp: bool,
+    layers2prune: Layers,
+    pruning_factor: float | Mapping[str, float] | None = None,
+    pruning_count: int | Mapping[str, int] | None = None,
+    mean_values: Mapping[str, Any] | None = None,
+    data: Any = None,
+) -> dict[str, list[np.ndarray]]:
+    """Masks layers in place, in the order given, by scores that are already known.
+
+    Args:
+        model: A built Sequential or Functional model.
+        scores: Each layer's scores, [units].
+        is_bp: Whether a pruned unit's mean moves into the next layers' biases.
+        layers2prune: As for `process_layers2prune`.
+        pruning_factor: The total to prune as a share, for all layers or by layer.
+        pruning_count: The total as a number, which wins. It may be 0.
+        mean_values: From `get_pruning_measurements`. Needed with `is_bp`.
+        data: Examples, needed only where the model leaves its input size open.
+
+    Returns:
+        `[scores, mask]` for each layer. A mask is 1 for the units that stay.
+    """
+    checks.booleans(is_bp=is_bp)
+    structure, _ = groups.open_model(model, data)
+    layers = choose_layers(structure, layers2prune)
+    repair.require_biases(structure, layers.values() if is_bp else [])
+    # Every cut is worked out first, so that bad input leaves the model as it is.
+    keep, cuts, result = masks.current(structure), [], {}
+    for name, group in layers.items():
+        values = scorers.checked(
+            _entry(scores, name, "scores"), group, keep, "`scores`"
+        )
+        factor, count = (
+            x.get(name) if isinstance(x, Mapping) else x
+            for x in (pruning_factor, pruning_count)
+        )
+        keep = selection.without_lowest(
+            keep, group, values, _total(group, factor, count, 0)
+        )
+        means = {group: _means(structure, group, mean_values, name)} if is_bp else {}
+        cuts.append((keep, means))
+        result[name] = [values, keep[group.ids].astype(np.float32)]
+    for keep, means in cuts:
+        _cut(structure, keep, means)
+    return result
+
+
+def process_layers2prune(
+    layers2prune: Layers, model: keras.Model, data: Any = None
+) -> list[str]:
+    """The layer names that a list, a name or a token stands for.
+
+    The tokens are `all` (one layer of every prunable group), `firstconv`,
+    `midconv`, `lastconv` and `firstdense`.
+    """
+    return list(choose_layers(groups.open_model(model, data)[0], layers2prune))
+
+
+def _meter(model: keras.Model, data: Any, loss: Any, seed: int) -> Meter:
+    checks.seed(seed)
+    examples = Examples(model, data)
+    return Meter(groups.open_model(model, examples)[0], examples, loss)
+
+
+def _total(group: Group, factor: Any, count: Any, smallest_count: int) -> int:
+    if count is None:
+        checks.fractions(pruning_factor=factor)
+        count = selection.count_for(factor, group.width)
+    else:
+        checks.integers(smallest_count, pruning_count=count)
+    selection.require_survivor(group, count)
+    return int(count)
+
+
+def _cut(structure: Structure, keep: Keep, means: repair.Means) -> None:
+    """Moves the means of the newly removed units on, then masks those units."""
+    repair.repair_means(structure, means, masks.current(structure) & ~keep)
+    masks.apply(structure, keep)
+
+
+def _entry(values: Mapping[str, Any] | None, name: str, argument: str) -> Any:
+    if not isinstance(values, Mapping) or name not in values:
+        raise ValueError(
+            f"`{argument}` must be a dict with an entry for layer {name!r}. "
+            "`get_pruning_measurements` gives one."
+        )
+    return values[name]
+
+
+def _means(structure: Structure, group: Group, values: Any, name: str) -> np.ndarray:
+    means = np.atleast_2d(np.asarray(_entry(values, name, "mean_values"), float))
+    shape = len(structure.taps(group)), group.width
+    if means.shape != shape or not np.isfinite(means).all():
+        raise ValueError(
+            f"`mean_values[{name!r}]` must be finite, of shape {shape}: a row for each "
+            f"tensor that the layer's units are read from. Got shape {means.shape}."
+        )
+    return means
+
+
+def _unstacked(rows: np.ndarray) -> np.ndarray:
+    return rows[0] if len(rows) == 1 else rows

@@ -1,0 +1,133 @@
+"""Looking at a model and cutting it exactly. The caller's model is untouched."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from unitprune import checks
+from unitprune.graph import costs, groups, shrink, trace
+from unitprune.graph.examples import Examples
+from unitprune.graph.structure import Group, Structure
+from unitprune.methods import masks, repair, selection
+from unitprune.reports import tables
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Analysis:
+    """What can be pruned in a model, and what the model costs.
+
+    Attributes:
+        macs: Multiply-accumulates of convolutions and matrix products, for one
+            example.
+        params: The number of weights, trainable or not.
+        groups: The sets of units that go together, locked ones included.
+        uncounted: Layers with no rule whose MACs are missing from `macs`.
+    """
+
+    macs: int
+    params: int
+    groups: tuple[Group, ...]
+    uncounted: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        rows = [
+            (g.name, _status(g), g.width, len(g.producers), len(g.consumers))
+            for g in self.groups
+        ]
+        lines = [
+            tables.table(
+                ("Group", "Status", "Units", "Producers", "Consumers"), rows, 2
+            ),
+            f"\n{self.macs:,} MACs for one example, {self.params:,} parameters.",
+        ]
+        if self.uncounted:
+            lines.append(f"The MACs leave out: {checks.listing(self.uncounted)}.")
+        lines += [
+            f"{g.name} is {_status(g)}: {g.locked or g.inexact}."
+            for g in self.groups
+            if not g.maskable
+        ]
+        return "\n".join(lines)
+
+
+def _status(group: Group) -> str:
+    return "locked" if group.locked else "inexact" if group.inexact else "prunable"
+
+
+def analyze(model: keras.Model, data: Any = None) -> Analysis:
+    """Finds a model's groups and counts its costs.
+
+    Args:
+        model: A built Sequential or Functional model.
+        data: Examples, needed only where the model leaves its input size open.
+    """
+    structure, _ = groups.open_model(model, data)
+    keep = structure.keep_all()
+    return Analysis(
+        costs.macs(structure, keep),
+        costs.params(structure, keep),
+        structure.groups,
+        costs.uncounted(structure),
+    )
+
+
+def remove_units(
+    model: keras.Model, units: Mapping[str, Iterable[int]], data: Any = None
+) -> keras.Model:
+    """Returns a narrower copy of a model, with no repair.
+
+    Layers that are coupled to a named one lose the same units.
+
+    Args:
+        model: A built Sequential or Functional model.
+        units: For each layer, the indices of the units to remove.
+        data: Examples, needed only where the model leaves its input size open.
+    """
+    if not isinstance(units, Mapping):
+        raise ValueError(
+            f"`units` must map layer names to indices, like {{'conv_2': [0, 5]}}, "
+            f"got {units!r}."
+        )
+    structure, examples = groups.open_model(model, data)
+    keep = structure.keep_all()
+    for name, indices in units.items():
+        group, ids = structure.layer_units(name)
+        keep[ids[_indices(name, indices, len(ids))]] = False
+        selection.require_survivor(group, int((~keep[group.ids]).sum()))
+    return shrink.shrink(structure, keep, examples)
+
+
+def _indices(name: str, indices: Any, width: int) -> np.ndarray:
+    listed = list(indices) if isinstance(indices, Iterable) else None
+    if listed is None or not all(
+        checks.is_integer(i) and 0 <= i < width for i in listed
+    ):
+        raise ValueError(
+            f"{name!r} has {width} units, so give a list of integers from 0 to "
+            f"{width - 1}, not {indices!r}."
+        )
+    return np.array(listed, int)
+
+
+def add_biases(model: keras.Model, data: Any = None) -> keras.Model:
+    """Returns a copy that computes the same, and can take bias propagation.
+
+    A consumer gets a bias of zeros if it has none, and no bias or batch norm
+    follows it on every path. The model's masks are copied too.
+    """
+    structure, examples = groups.open_model(model, data)
+    return with_biases(structure, structure.groups, examples)[0].network.model
+
+
+def with_biases(
+    structure: Structure, among: Iterable[Group], examples: Examples | None
+) -> tuple[Structure, tuple[str, ...]]:
+    """`add_biases` for some groups: the copy's structure, and the changed layers."""
+    lacking = repair.lacking_bias(structure, (g for g in among if g.maskable))
+    model = shrink.shrink(structure, structure.keep_all(), examples, lacking)
+    copy = groups.find_groups(trace.trace_like(model, structure.network))
+    masks.apply(copy, copy.keep(structure.plan(masks.current(structure))))
+    return copy, tuple(dict.fromkeys(map(structure.network.name, lacking)))

@@ -1,0 +1,111 @@
+"""Saves and restores everything that the next step depends on."""
+
+import dataclasses
+import pathlib
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from unitprune.graph.plan import Plan
+from unitprune.models import run_folder
+from unitprune.training import disk
+from unitprune.training.hooks import Hook, Logs
+
+
+@dataclasses.dataclass(frozen=True)
+class Periods:
+    """A run as equal periods (epochs, or pruned units), which number its checkpoints.
+
+    Attributes:
+        counter: The name under which the next period, from 1, is saved.
+        steps: The steps in a period.
+        count: The periods in the run.
+        save_every: The periods between checkpoints. The last one is saved too.
+        keep: How many of the newest checkpoints stay. None keeps all.
+    """
+
+    counter: str
+    steps: int
+    count: int
+    save_every: int
+    keep: int | None
+
+    @property
+    def last_step(self) -> int:
+        """The number of steps in the run."""
+        return self.steps * self.count
+
+
+class Checkpointer(Hook):
+    """Writes `ckpt-<period>`. It must come after the hooks whose state it saves.
+
+    Args:
+        folder: The run folder.
+        periods: When to save.
+        plan: Gives the current plan.
+        hooks: The other hooks.
+        before_save: Called first, to flush what else must not lag behind.
+    """
+
+    def __init__(
+        self,
+        folder: pathlib.Path,
+        periods: Periods,
+        plan: Callable[[], Plan],
+        hooks: Sequence[Hook],
+        before_save: Callable[[], None],
+    ) -> None:
+        super().__init__()
+        self._folder, self._periods, self._plan = folder, periods, plan
+        self._hooks, self._before_save = hooks, before_save
+
+    def restore(self, checkpoint: pathlib.Path) -> Plan:
+        """Restores the model, its optimizer and the hooks. Returns the plan."""
+        plan = run_folder.restore(checkpoint, self.model, self.model.optimizer)
+        for hook in self._hooks:
+            names = hook.get_state()
+            hook.set_state({n: run_folder.read_value(checkpoint, n) for n in names})
+        return plan
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        period, within = divmod(self.step, self._periods.steps)
+        due = period % self._periods.save_every == 0 or period == self._periods.count
+        if due and not within:
+            self._save(period)
+
+    def _values(self, period: int) -> Mapping[str, Any]:
+        values = {
+            "identity": run_folder.identity(self._folder),
+            "plan": self._plan().to_json(),
+            self._periods.counter: period + 1,
+        }
+        for hook in self._hooks:
+            values.update(hook.get_state())
+        return {name: tf.Variable(value) for name, value in values.items()}
+
+    def _save(self, period: int) -> None:
+        for weight in self.model.weights:
+            if "float" in weight.dtype and not keras.ops.all(
+                keras.ops.isfinite(weight)
+            ):
+                raise ValueError(
+                    f"{weight.path} is not finite after step {self.step}, so it is "
+                    "not saved. Earlier checkpoints are intact. Lower `lr`."
+                )
+        self._before_save()
+        tracked = run_folder.variable_lists(self.model, self.model.optimizer)
+        checkpoint = tf.train.Checkpoint(**tracked, **self._values(period))
+        # The manager names a checkpoint as the newest only once it is whole, and
+        # deletes older ones only after that.
+        manager = tf.train.CheckpointManager(
+            checkpoint, self._folder, self._periods.keep
+        )
+        try:
+            with disk.writing(self._folder / f"ckpt-{period}"):
+                manager.save(period)
+        finally:
+            for leftover in self._folder.glob("ckpt-*_temp"):
+                shutil.rmtree(leftover, ignore_errors=True)

@@ -1,0 +1,80 @@
+"""The one training loop."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from unitprune import progress
+from unitprune.methods.objective import Objective
+
+
+class Loop:
+    """Trains a compiled model's weights with its optimizer, step by step.
+
+    After a step, hooks get the logs `loss`, `lr` and `x` (the batch's first input).
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        objective: Objective,
+        hooks: Sequence[keras.callbacks.Callback],
+    ) -> None:
+        self._objective, self._hooks = objective, hooks
+        self.use(model)
+
+    def use(self, model: keras.Model) -> None:
+        """Trains this model from the next step on. A hook may call this."""
+        self._model = model
+        # No XLA: on a CPU it more than doubles the time of a step.
+        self._update = tf.function(self._step, autograph=False, reduce_retracing=True)
+        for hook in self._hooks:
+            hook.set_model(model)
+
+    def run(self, batches: tf.data.Dataset, last_step: int, title: str) -> None:
+        """Trains until the optimizer has made `last_step` updates in all.
+
+        Args:
+            batches: The `(x, y)` batches from the optimizer's next step on.
+            last_step: Where to stop.
+            title: For the progress bar.
+        """
+        first_step = int(self._model.optimizer.iterations.numpy())
+        iterator = iter(batches)
+        for hook in self._hooks:
+            hook.on_train_begin()
+        with progress.Progress(title, last_step, "step", initial=first_step) as bar:
+            for step in range(first_step, last_step):
+                for hook in self._hooks:
+                    hook.on_train_batch_begin(step)
+                figures, x = self._update(iterator)
+                loss, lr = figures.numpy().tolist()
+                if not math.isfinite(loss):
+                    raise ValueError(
+                        f"The training loss is not finite at step {step}: it is "
+                        f"{loss}. Earlier checkpoints are intact. Lower `lr`, and "
+                        "check the data and its scaling."
+                    )
+                for hook in self._hooks:
+                    hook.on_train_batch_end(step, {"loss": loss, "lr": lr, "x": x})
+                bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+                bar.advance()
+        for hook in self._hooks:
+            hook.on_train_end()
+
+    def _step(self, iterator: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        model, optimizer = self._model, self._model.optimizer
+        x, y = next(iterator)
+        lr = tf.cast(optimizer.learning_rate, tf.float32)
+        with tf.GradientTape() as tape:
+            outputs = keras.tree.flatten(model(x, training=True))
+            loss = tf.reduce_mean(self._objective.loss([y], outputs))
+            for penalty in model.losses:
+                loss += tf.cast(tf.reduce_sum(penalty), loss.dtype)
+            scaled = optimizer.scale_loss(loss)
+        weights = model.trainable_weights
+        optimizer.apply(tape.gradient(scaled, weights), weights)
+        return tf.stack([tf.cast(loss, tf.float32), lr]), x[:1]

@@ -1,0 +1,121 @@
+"""TensorBoard summaries."""
+
+import collections
+import pathlib
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import tensorflow as tf
+
+from unitprune.training import disk
+from unitprune.training.hooks import Hook, Logs
+
+_STEPS_BETWEEN_FLUSHES = 500
+
+
+class Summaries:
+    """Writes to a run's `tb` folder.
+
+    Scalars wait for `flush`: one eager write costs as much as a tenth of a small
+    model's training step.
+    """
+
+    def __init__(self, folder: pathlib.Path) -> None:
+        self._folder = folder
+        self._waiting: dict[str, list[tuple[int, float]]] = collections.defaultdict(
+            list
+        )
+        with disk.writing(folder):
+            self._writer = tf.summary.create_file_writer(str(folder), max_queue=1000)
+        self._write_series = tf.function(self._series, reduce_retracing=True)
+
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        """Notes a value for each tag."""
+        for tag, value in values.items():
+            self._waiting[tag].append((step, value))
+
+    def image(self, step: int, tag: str, pixels: np.ndarray) -> None:
+        """Writes one image [1, height, width, channels] of values from 0 to 1."""
+        with disk.writing(self._folder), self._writer.as_default():
+            tf.summary.image(tag, pixels.astype(np.float32), step)
+
+    def text(self, tag: str, text: str) -> None:
+        """Writes plain text. TensorBoard reads Markdown, so it goes as a code block."""
+        with disk.writing(self._folder), self._writer.as_default():
+            tf.summary.text(tag, "".join(f"    {x}\n" for x in text.splitlines()), 0)
+
+    def flush(self) -> None:
+        """Puts all that was noted on the disk."""
+        with disk.writing(self._folder), self._writer.as_default():
+            for tag, pairs in self._waiting.items():
+                if len(pairs) < _STEPS_BETWEEN_FLUSHES // 2:
+                    for step, value in pairs:
+                        tf.summary.scalar(tag, value, step)
+                else:
+                    steps, values = zip(*pairs, strict=True)
+                    self._write_series(
+                        tag, tf.constant(steps, tf.int64), tf.constant(values)
+                    )
+            self._waiting.clear()
+            self._writer.flush()
+
+    def close(self) -> None:
+        """Flushes, and lets go of the file."""
+        self.flush()
+        with disk.writing(self._folder):
+            self._writer.close()
+
+    def _series(self, tag: str, steps: tf.Tensor, values: tf.Tensor) -> None:
+        with self._writer.as_default():
+            for index in tf.range(tf.size(steps)):
+                tf.summary.scalar(tag, values[index], steps[index])
+
+
+class Logger(Hook):
+    """Writes the training summaries, and makes a report before each log step.
+
+    Args:
+        summaries: Where to write.
+        interval: A log step is one that this divides.
+        report: Called with the step.
+        every_step: Whether `loss_train` and `lr` are written at all steps.
+    """
+
+    def __init__(
+        self,
+        summaries: Summaries,
+        interval: int,
+        report: Callable[[int], None],
+        every_step: bool = False,
+    ) -> None:
+        super().__init__()
+        self._summaries, self._interval = summaries, interval
+        self._report, self._every_step = report, every_step
+        self._reported = self._step = -1
+
+    def report(self) -> None:
+        """Makes the report now, unless this step has had it."""
+        if self._reported != (step := self.step):
+            self._reported = step
+            self._report(step)
+            self._summaries.flush()
+
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        self._step = self.step
+        if self._step % self._interval == 0:
+            self.report()
+        elif self._step % _STEPS_BETWEEN_FLUSHES == 0:
+            self._summaries.flush()
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        logs, is_log_step = logs or {}, self._step % self._interval == 0
+        if is_log_step or self._every_step:
+            tags = {"loss_train": "loss", "lr": "lr"}
+            values = {tag: logs[key] for tag, key in tags.items() if key in logs}
+            self._summaries.scalars(self._step, values)
+        if is_log_step and "x" in logs:
+            x = logs["x"].numpy()
+            self._summaries.image(self._step, "x", (x - x.min()) / (np.ptp(x) or 1))
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        self._summaries.flush()

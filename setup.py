@@ -1,0 +1,56 @@
+"""Maps the top-level folders into the one import package `unitprune`."""
+
+import pathlib
+
+import setuptools
+
+FOLDERS = {
+    "unitprune": "pruning",
+    "unitprune.data": "data",
+    "unitprune.models": "models",
+    "unitprune.gin_configs": "gin_configs",
+}
+
+setuptools.setup(
+    name="unitprune",
+    version="0.1.0",
+    description="Unit (structured) pruning for Keras 3",
+    long_description=pathlib.Path("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    package_dir=FOLDERS,
+    packages=[
+        *FOLDERS,
+        *(f"unitprune.{name}" for name in setuptools.find_packages("pruning")),
+    ],
+    package_data={"unitprune": ["py.typed"], "unitprune.gin_configs": ["*.gin"]},
+    install_requires=[
+        "absl-py>=2.1",
+        "filelock>=3.16",
+        "gin-config>=0.5",
+        "importlib_resources",  # TFDS imports it without declaring it.
+        "keras>=3.15,<3.17",
+        "matplotlib>=3.8",
+        "numpy>=1.26",
+        "pillow>=10.3",
+        "scikit-learn>=1.4",
+        "scipy>=1.11",
+        "tabulate>=0.9",
+        "tensorboard",  # `tf.summary` imports it without declaring it.
+        "tensorflow>=2.22",
+        "tensorflow-datasets>=4.9.10",
+        "tqdm>=4.66",
+    ],
+    extras_require={
+        "dev": [
+            "build",
+            "hypothesis",
+            "import-linter",
+            "mypy",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+        ],
+    },
+    entry_points={"console_scripts": ["unitprune = unitprune.cli.main:main"]},
+)
