@@ -74,7 +74,9 @@ class _Reader:
     def __init__(self, tfds: Any, builder: Any, split: str) -> None:
         self._builder, self._split = builder, split
         self._options = {
-            "decoders": {"image": tfds.decode.SkipDecoding()},
+            "decoders": tfds.decode.PartialDecoding(
+                {"image", "label"}, {"image": tfds.decode.SkipDecoding()}
+            ),
             # One file at a time, so that a slice is a run of the whole split.
             "read_config": tfds.ReadConfig(
                 interleave_cycle_length=1, try_autocache=False

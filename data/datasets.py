@@ -149,6 +149,8 @@ class Datasets(Sequence[tf.data.Dataset]):
             seed = tf.random.stateless_uniform(
                 (), tf.stack([epoch, sampling.seed]), 1, 2**31 - 1, tf.int64
             )
+            # Otherwise `shuffle` would mix in TensorFlow's global seed.
+            tf.compat.v1.get_default_graph().seed = 1
             order = records.shuffle(buffer, seed, reshuffle_each_iteration=False)
             batches = order.batch(sampling.batch_size).enumerate()
             return batches.map(lambda index, batch: (tf.stack([seed, index]), *batch))

@@ -39,6 +39,7 @@ class Progress(tqdm.tqdm):
             )
 
 
-def if_slow(title: str, total: int | None, unit: str) -> Progress:
-    """A bar for part of a job, shown only once that part has taken a while."""
-    return Progress(title, total, unit, delay=_SECONDS_BEFORE_ESTIMATE, leave=False)
+def if_slow(title: str | None, total: int | None, unit: str) -> Progress:
+    """A bar for part of a job, shown once it has taken a while, if titled."""
+    options = {"delay": _SECONDS_BEFORE_ESTIMATE, "leave": False, "disable": not title}
+    return Progress(title or "", total, unit, **options)

@@ -213,9 +213,8 @@ def prune_model_with_scores(
     checks.booleans(is_bp=is_bp)
     structure, _ = groups.open_model(model, data)
     layers = choose_layers(structure, layers2prune)
-    repair.require_biases(structure, layers.values() if is_bp else [])
-    # Every cut is worked out first, so that bad input leaves the model as it is.
-    keep, cuts, result = masks.current(structure), [], {}
+    # The whole cut is worked out first, so that bad input leaves the model as it is.
+    keep, means, result = masks.current(structure), {}, {}
     for name, group in layers.items():
         values = scorers.checked(
             _entry(scores, name, "scores"), group, keep, "`scores`"
@@ -227,11 +226,10 @@ def prune_model_with_scores(
         keep = selection.without_lowest(
             keep, group, values, _total(group, factor, count, 0)
         )
-        means = {group: _means(structure, group, mean_values, name)} if is_bp else {}
-        cuts.append((keep, means))
+        if is_bp:
+            means[group] = _means(structure, group, mean_values, name)
         result[name] = [values, keep[group.ids].astype(np.float32)]
-    for keep, means in cuts:
-        _cut(structure, keep, means)
+    _cut(structure, keep, means)
     return result
 
 
@@ -264,7 +262,7 @@ def _total(group: Group, factor: Any, count: Any, smallest_count: int) -> int:
 
 def _cut(structure: Structure, keep: Keep, means: repair.Means) -> None:
     """Moves the means of the newly removed units on, then masks those units."""
-    repair.repair_means(structure, means, masks.current(structure) & ~keep)
+    repair.repair_means(structure, means, keep)
     masks.apply(structure, keep)
 
 

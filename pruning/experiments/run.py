@@ -92,6 +92,14 @@ class Run:
             command, model.name, subject.datasets.info, _all_settings(subject, settings)
         )
         self._checkpoint = outdir.begin_or_resume(folder, record, model)
+        if self._checkpoint is not None:
+            done = run_folder.read_value(self._checkpoint, periods.counter) - 1
+            if done > periods.count:
+                raise ValueError(
+                    f"The run in {folder} has made {done * periods.steps} steps, so it "
+                    f"cannot end at {periods.last_step}. Lengthen it, or use another "
+                    "--outdir."
+                )
         model.compile(optimizer, jit_compile=False)
         model.optimizer.build(model.trainable_weights)
         self._evaluator = Evaluator(subject.structure, subject.meter.objective)
@@ -133,11 +141,6 @@ class Run:
         if self._checkpoint is not None:
             plan = checkpointer.restore(self._checkpoint)
             masks.apply(subject.structure, subject.structure.keep(plan))
-        if checkpointer.step > last_step:
-            raise ValueError(
-                f"The run in {self._folder} has made {checkpointer.step} steps, so it "
-                f"cannot end at {last_step}. Lengthen it, or use another --outdir."
-            )
         outdir.write_config(self._folder)
         self._summaries.text("architecture", subject.describe())
         loop.run(

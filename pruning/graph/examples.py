@@ -58,8 +58,11 @@ class Examples:
         """The first examples, at most `size` and at most one batch of them."""
         return next(self._batches()).part(0, size)
 
-    def chunks(self, size: int, title: str = "examples") -> Iterator[Chunk]:
-        """All examples, `size` at a time, however they were batched."""
+    def chunks(self, size: int, title: str | None = None) -> Iterator[Chunk]:
+        """All examples, `size` at a time, however they were batched.
+
+        With a `title`, a slow pass shows a progress bar.
+        """
         count = 0
         with progress.if_slow(title, self.count, "example") as bar:
             for chunk in _rebatch(self._batches(), size):

@@ -98,7 +98,7 @@ class Scope:
 
     Attributes:
         model: The model.
-        declared: Its own symbolic inputs, in their structure.
+        declared: Its input layers, in the structure of its inputs.
         inputs: The network's tensors for those inputs.
         steps: Its operations and nested models, in order.
         result: Its outputs in their structure, as `Ref`s.

@@ -26,7 +26,7 @@ def rebuild(
     model = builder.model(structure.network.root)
     # Setting a model's flag sets its layers' too, so go from the outside in.
     for old, new in builder.copies.values():
-        if new is not old and new.trainable != old.trainable:
+        if isinstance(new, keras.Layer) and new.trainable != old.trainable:
             new.trainable = old.trainable
     for old, new in builder.layers:
         builder.copy_weights(old, new)
@@ -72,14 +72,14 @@ class _Builder:
             values.update(zip(outputs, made, strict=True))
         return fill(scope.result, map(values.get, refs(scope.result)))
 
-    def _input(self, declared: keras.KerasTensor, tensor: int) -> keras.KerasTensor:
-        shape = list(declared.shape)
+    def _input(self, declared: keras.Layer, tensor: int) -> keras.KerasTensor:
+        shape = list(declared.batch_shape)
         units = self._structure.units.get(tensor)
         if units is not None and shape[units.axis] is not None:
             shape[units.axis] = int(self._keep[units.ids].sum())
         return keras.Input(
             batch_shape=shape,
-            dtype=declared.dtype,
+            dtype=declared.output.dtype,
             sparse=declared.sparse,
             name=declared.name,
         )

@@ -123,8 +123,8 @@ class Structure:
         return tensor
 
     def taps(self, group: Group) -> list[int]:
-        """The distinct taps of a group's consumers, in the network's order."""
-        return sorted({self.tap(node) for node in self.consumers[group]})
+        """The distinct taps of a group's consumers, in the consumers' order."""
+        return list(dict.fromkeys(map(self.tap, self.consumers[group])))
 
     def consumers_of(self, groups: Iterable[Group]) -> list[Node]:
         """The calls that read any of these groups, in the network's order."""

@@ -1,5 +1,7 @@
 """Turns a Keras model into a `Network`, through Keras's public API alone."""
 
+import graphlib
+import heapq
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,7 +48,26 @@ def trace_at(model: keras.Model, shapes: Sequence[Shape]) -> Network:
         for x, shape in zip(declared, shapes, strict=True)
     ]
     root = tracer.walk(model, (), inputs, ((), {}))
-    return Network(root, tuple(tracer.nodes), tuple(tracer.specs))
+    return Network(root, _in_order(tracer.ranks), tuple(tracer.specs))
+
+
+def _in_order(ranks: dict[Node, tuple[int, ...]]) -> tuple[Node, ...]:
+    """The nodes in the order of `model.layers`, as far as that order can run."""
+    nodes = list(ranks)
+    makers = {t: index for index, node in enumerate(nodes) for t in node.outputs}
+    sorter = graphlib.TopologicalSorter(
+        {i: [makers[t] for t in n.inputs if t in makers] for i, n in enumerate(nodes)}
+    )
+    sorter.prepare()
+    ready: list[tuple[tuple[int, ...], int]] = []
+    ordered = []
+    while sorter.is_active():
+        for index in sorter.get_ready():
+            heapq.heappush(ready, (ranks[nodes[index]], index))
+        _, index = heapq.heappop(ready)
+        ordered.append(nodes[index])
+        sorter.done(index)
+    return tuple(ordered)
 
 
 class _StandIn(keras.Operation):
@@ -65,7 +86,9 @@ class _Outputs:
 
 class _Tracer:
     def __init__(self) -> None:
-        self.nodes: list[Node] = []
+        # Each node's place among its model's operations, after that model's own.
+        self.ranks: dict[Node, tuple[int, ...]] = {}
+        self._rank: list[int] = []
         self.specs: list[keras.KerasTensor] = []
         self._entries: dict[tuple[int, int], Entry] = {}
 
@@ -82,6 +105,9 @@ class _Tracer:
     ) -> Scope:
         """Records a model's operations. `clone_model` visits them in order."""
         declared, outputs = graph_ends(model)
+        # A plain view: cloning would compile a compiled model's clone.
+        view = keras.Model(declared, outputs, name="view")
+        places = {id(op): place for place, op in enumerate(view.operations)}
         steps: list[Node | Scope] = []
         # Holds the clone's tensors too, so that their ids stay theirs.
         seen: dict[int, tuple[Ref, keras.KerasTensor]] = {}
@@ -99,7 +125,9 @@ class _Tracer:
             )
 
         def visit(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+            self._rank.append(places[id(op)])
             step, result = self._step(op, path, to_refs((args, kwargs)))
+            self._rank.pop()
             steps.append(step)
             made = keras.tree.map_structure(symbol, result)
             read = [x for x in keras.tree.flatten((args, kwargs)) if id(x) in seen]
@@ -110,14 +138,19 @@ class _Tracer:
             starts.append(keras.Input((), name=x.name))
             seen[id(starts[-1])] = ref, starts[-1]
         clone = keras.models.clone_model(
-            # A plain view: cloning would compile a compiled model's clone.
-            keras.Model(declared, outputs, name="view"),
+            view,
             input_tensors=keras.tree.pack_sequence_as(declared, starts),
             clone_function=lambda op: op,
             call_function=visit,
         )
         result = to_refs(clone.output)
-        return Scope(model, declared, refs(inputs), tuple(steps), result, arguments)
+        by_tensor = {
+            id(op.output): op
+            for op in view.operations
+            if isinstance(op, keras.layers.InputLayer)
+        }
+        layers = keras.tree.map_structure(lambda x: by_tensor[id(x)], declared)
+        return Scope(model, layers, refs(inputs), tuple(steps), result, arguments)
 
     def _step(
         self, op: Any, path: tuple[str, ...], arguments: Arguments
@@ -142,8 +175,9 @@ class _Tracer:
         args, kwargs = fill(arguments, (self.specs[t] for t in refs(arguments)))
         specs = op.compute_output_spec(*args, **kwargs)
         result = keras.tree.map_structure(self.add, specs)
-        self.nodes.append(Node(op, path, arguments, refs(result)))
-        return self.nodes[-1], result
+        node = Node(op, path, arguments, refs(result))
+        self.ranks[node] = tuple(self._rank)
+        return node, result
 
     def _can_enter(self, op: Any, arguments: Arguments) -> bool:
         """Whether `op` is a nested model that is given just its declared inputs."""

@@ -14,6 +14,7 @@ from unitprune.graph.backend import Tensor
 from unitprune.graph.flow import Role, along
 from unitprune.graph.network import Node
 from unitprune.graph.structure import Group, Keep, Structure
+from unitprune.methods import masks
 
 Means = Mapping[Group, np.ndarray]
 
@@ -122,20 +123,21 @@ def require_biases(structure: Structure, groups: Iterable[Group]) -> None:
         )
 
 
-def repair_means(structure: Structure, means: Means, removed: Keep) -> None:
-    """Moves the means of the `removed` units into the model's biases, in place."""
+def repair_means(structure: Structure, means: Means, keep: Keep) -> None:
+    """Moves into the biases the means of the live units that `keep` leaves out."""
     require_biases(structure, means)
+    removed = masks.current(structure) & ~keep
     changes = [
         change
         for node, shift in mean_shifts(structure, means, removed[None]).items()
-        for change in _deposits(structure, node, shift)
+        for change in _deposits(structure, node, shift, keep)
     ]
     for variable, change in changes:
         variable.assign_add(keras.ops.convert_to_tensor(change, variable.dtype))
 
 
 def _deposits(
-    structure: Structure, consumer: Node, shift: np.ndarray
+    structure: Structure, consumer: Node, shift: np.ndarray, keep: Keep
 ) -> Sequence[tuple[keras.Variable, np.ndarray]]:
     """The changes to variables that add `shift` [1, outputs] to a consumer."""
     facts, units = structure.facts, structure.units
@@ -150,7 +152,9 @@ def _deposits(
         xs = [moved[tensor] for tensor in node.inputs if tensor in moved]
         later = facts[node].linear
         if later:
-            x = later.apply(xs[0])
+            # Units that go in this same cut are replaced whole, shift and all.
+            live = keep[units[node.inputs[0]].ids].astype(later.kernel.dtype)
+            x = later.apply(xs[0], later.kernel.value * live[:, None])
         elif facts[node].role is Role.ROUTING:
             (x,) = node(xs)
         else:

@@ -119,9 +119,7 @@ class Trials:
             np.zeros((len(sets), len(x.cuts), len(x.repairs), 2)) for x in ladders
         ]
         for index, examples in enumerate(sets):
-            for chunk in examples.chunks(
-                self._structure.network.chunk_size(), "trials"
-            ):
+            for chunk in examples.chunks(self._structure.network.chunk_size()):
                 self._add_chunk(chunk, rungs, [total[index] for total in totals])
                 counts[index] += chunk.size
                 on_examples(chunk.size)

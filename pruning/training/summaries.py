@@ -68,7 +68,8 @@ class Summaries:
     def _series(self, tag: str, steps: tf.Tensor, values: tf.Tensor) -> None:
         with self._writer.as_default():
             for index in tf.range(tf.size(steps)):
-                tf.summary.scalar(tag, values[index], steps[index])
+                with tf.name_scope(""):  # Or the tag would start with `while/`.
+                    tf.summary.scalar(tag, values[index], steps[index])
 
 
 class Logger(Hook):

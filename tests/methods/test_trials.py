@@ -1,0 +1,65 @@
+import keras
+import numpy as np
+import pytest
+
+from tests import zoo
+from unitprune import pruner
+from unitprune.graph import groups
+from unitprune.graph.network import Network
+from unitprune.methods import selection
+from unitprune.methods.measure import Meter
+from unitprune.methods.statistics import Statistics
+from unitprune.methods.trials import Evaluator, Ladder, Trials
+
+
+def figures(model, x, y):
+    output = zoo.predict(model, x)
+    logits = np.log(output) if np.allclose(output.sum(-1), 1) else output
+    loss = keras.losses.sparse_categorical_crossentropy(y, logits, True)
+    return np.mean(loss), np.mean(output.argmax(-1) == y)
+
+
+def test_a_short_last_chunk_is_weighted_by_its_examples(monkeypatch):
+    monkeypatch.setattr(Network, "chunk_size", lambda self: 5)
+    model = zoo.mlp()
+    structure, examples = groups.open_model(model, zoo.batch(model))
+
+    found = Evaluator(structure, Meter(structure, examples).objective)(examples)
+
+    assert found == pytest.approx(figures(model, *zoo.batch(model)), rel=1e-5)
+
+
+@pytest.mark.parametrize("name", zoo.MODELS)
+@pytest.mark.parametrize("together", [False, True], ids=["first group", "all groups"])
+def test_a_trial_equals_pruning_a_fresh_copy(name, together, monkeypatch):
+    monkeypatch.setattr(Network, "chunk_size", lambda self: 7)
+    model = zoo.MODELS[name]()
+    data, weights = zoo.batch(model), model.get_weights()
+    structure, examples = groups.open_model(model, data)
+    chosen = [g for g in structure.groups if g.maskable][: None if together else 1]
+    meter = Meter(structure, examples)
+    means = Statistics(meter, chosen, 0).means()
+    scores = {g.name: np.random.default_rng(0).random(g.width) for g in chosen}
+    cuts = [structure.keep_all()] * 3
+    for g in chosen:
+        cuts = [
+            selection.without_lowest(c, g, scores[g.name], k)
+            for c, k in zip(cuts, (0, 1, 3), strict=True)
+        ]
+
+    trials = Trials(structure, chosen, meter.objective)
+    ((found,),) = trials.evaluate([examples], [Ladder(cuts, [None, means])])
+
+    np.testing.assert_equal(model.get_weights(), weights)
+    np.testing.assert_allclose(found[0], [figures(model, *data)] * 2, rtol=1e-4)
+    for is_bp in (False, True):
+        by_name = {g.name: mean for g, mean in means.items()}
+        for row, count in ((1, 1), (2, 3)):
+            copy = zoo.MODELS[name]()
+            copy.set_weights(weights)
+            pruner.prune_model_with_scores(
+                copy, scores, is_bp, list(scores), None, count, by_name
+            )
+            np.testing.assert_allclose(
+                found[row, int(is_bp)], figures(copy, *data), rtol=1e-4
+            )

@@ -1,0 +1,68 @@
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tests import zoo
+from unitprune.graph import groups
+from unitprune.methods.objective import Objective
+from unitprune.training.hooks import Hook
+from unitprune.training.loop import Loop
+
+
+def compiled():
+    keras.utils.set_random_seed(1)
+    hidden = keras.layers.Dense(4, "relu", kernel_regularizer="l2")
+    model = zoo.chain(
+        (3,), hidden, keras.layers.BatchNormalization(), keras.layers.Dense(2)
+    )
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.SGD(0.1, 0.9), loss, jit_compile=False)
+    return model
+
+
+def loop_for(model, hooks):
+    data = zoo.batch(model)
+    batches = tf.data.Dataset.from_tensor_slices(data).batch(5).repeat()
+    return Loop(model, Objective(*groups.open_model(model, data)), hooks), batches
+
+
+class Steps(Hook):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def on_train_batch_begin(self, batch, logs=None):
+        self.seen.append(self.step)
+
+
+def test_the_loop_and_its_hooks_match_fit():
+    ours, theirs, hooks = compiled(), compiled(), [Steps(), Steps()]
+    loop, batches = loop_for(ours, hooks[:1])
+
+    loop.run(batches, 6, "test")
+    theirs.fit(
+        *zoo.batch(theirs),
+        batch_size=5,
+        epochs=2,
+        shuffle=False,
+        verbose=0,
+        callbacks=hooks[1:],
+    )
+
+    for first, second in zip(ours.get_weights(), theirs.get_weights(), strict=True):
+        np.testing.assert_allclose(first, second, atol=1e-5)
+    assert hooks[0].seen == hooks[1].seen == list(range(6))
+
+
+def test_a_hook_can_swap_the_model_between_steps():
+    class Swap(Hook):
+        def on_train_batch_begin(self, batch, logs=None):
+            if batch == 2:
+                loop.use(second)
+
+    first, second = compiled(), compiled()
+    loop, batches = loop_for(first, [Swap()])
+
+    loop.run(batches, 5, "test")
+
+    assert [int(m.optimizer.iterations) for m in (first, second)] == [2, 3]
