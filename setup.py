@@ -10,6 +10,7 @@ FOLDERS = {
     "unitprune.models": "models",
     "unitprune.gin_configs": "gin_configs",
 }
+EXPORT = ["ai-edge-litert", "onnxruntime", "tf2onnx"]
 
 setuptools.setup(
     name="unitprune",
@@ -42,11 +43,14 @@ setuptools.setup(
         "tqdm>=4.66",
     ],
     extras_require={
+        "export": EXPORT,
         "dev": [
+            *EXPORT,
             "build",
             "hypothesis",
             "import-linter",
             "mypy",
+            "pandas",
             "pytest",
             "pytest-xdist",
             "ruff",

@@ -269,10 +269,5 @@ def _image_format(
         raise ValueError(
             f"{name} has images of size {source.size} only, got `image_size` {size}."
         )
-    if not isinstance(scaling, str) or scaling not in scalings.SCALINGS:
-        raise ValueError(checks.unknown("scaling", scaling, scalings.SCALINGS))
-    if source.channels != 3 and scaling in ("imagenet", "vgg"):
-        raise ValueError(
-            f"The scaling {scaling!r} is for colour images, and {name} is grey."
-        )
+    scalings.find_scaling(scaling, source.channels)
     return size, scaling

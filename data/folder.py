@@ -5,6 +5,7 @@ import logging
 import os
 import pathlib
 import unicodedata
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -29,7 +30,9 @@ def open_folder(data_dir: str | None, size: int) -> splits.Splits:
             f"holds {_LAYOUT}, got {data_dir!r}."
         )
     root = pathlib.Path(data_dir)
-    train, test = (_classes(_find(root, names)) for names in (("train",), _TEST_NAMES))
+    train, test = (
+        list_classes(_find(root, names)) for names in (("train",), _TEST_NAMES)
+    )
     if train.keys() != test.keys():
         raise ValueError(
             f"The splits in {root} have different classes, so their labels would not "
@@ -39,7 +42,7 @@ def open_folder(data_dir: str | None, size: int) -> splits.Splits:
             "both the same class folders."
         )
     paths = [p for classes in (train, test) for each in classes.values() for p in each]
-    digests = _verify(paths)
+    digests = verify(paths)
     return splits.Splits(
         _split(train, digests, size), _split(test, digests, size), tuple(train)
     )
@@ -72,7 +75,7 @@ def _files(folder: pathlib.Path) -> list[pathlib.Path]:
     return [f for p in _visible(folder) for f in (_files(p) if p.is_dir() else [p])]
 
 
-def _classes(folder: pathlib.Path) -> Classes:
+def list_classes(folder: pathlib.Path) -> Classes:
     """Each class's photos, by the class's name in sorted order."""
     entries = _visible(folder)
     loose = [path.name for path in entries if path.is_file() and photos.is_photo(path)]
@@ -81,20 +84,24 @@ def _classes(folder: pathlib.Path) -> Classes:
             f"{folder} must hold one folder for each class, with every photo inside "
             f"one. Photos outside: {checks.listing(loose) or 'none'}."
         )
-    classes, skipped = {}, []
-    for path in filter(pathlib.Path.is_dir, entries):
-        found = _files(path)
-        skipped += [file for file in found if not photos.is_photo(file)]
-        # macOS stores an accent apart from its letter, and other systems do not.
-        name = unicodedata.normalize("NFC", path.name)
-        classes[name] = list(filter(photos.is_photo, found))
-        if not classes[name]:
-            raise ValueError(f"{path} holds no photos. Add some, or remove the class.")
-    if skipped:
+    # macOS stores an accent apart from its letter, and other systems do not.
+    classes = {
+        unicodedata.normalize("NFC", path.name): list_photos(path)
+        for path in filter(pathlib.Path.is_dir, entries)
+    }
+    return dict(sorted(classes.items()))
+
+
+def list_photos(folder: pathlib.Path) -> list[pathlib.Path]:
+    """The photos in and below a folder, which must have some."""
+    found = _files(folder)
+    if skipped := [path for path in found if not photos.is_photo(path)]:
         logging.getLogger(__name__).warning(
             "Skipping files that are not images: %s", checks.listing(skipped)
         )
-    return dict(sorted(classes.items()))
+    if len(skipped) == len(found):
+        raise ValueError(f"{folder} holds no photos. Add some, or remove the folder.")
+    return list(filter(photos.is_photo, found))
 
 
 def _digest(path: pathlib.Path) -> str | None:
@@ -106,7 +113,8 @@ def _digest(path: pathlib.Path) -> str | None:
     return files.digest([content])
 
 
-def _verify(paths: list[pathlib.Path]) -> dict[pathlib.Path, str | None]:
+def verify(paths: Sequence[pathlib.Path]) -> dict[pathlib.Path, str | None]:
+    """Decodes each photo, and returns its digest. Names all that cannot be read."""
     digests = {}
     with (
         concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool,

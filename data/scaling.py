@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from unitprune import checks
+
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_STD = (0.229, 0.224, 0.225)
 _VGG_MEAN_BGR = (103.939, 116.779, 123.68)
@@ -22,3 +24,12 @@ SCALINGS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
     # Looked up at each use, so that the hook can be patched.
     "vgg": lambda x: vgg_hook(x / 255),
 }
+
+
+def find_scaling(name: str, channels: int) -> Callable[[tf.Tensor], tf.Tensor]:
+    """The scaling of this name, for images with so many channels."""
+    if not isinstance(name, str) or name not in SCALINGS:
+        raise ValueError(checks.unknown("scaling", name, SCALINGS))
+    if channels != 3 and name in ("imagenet", "vgg"):
+        raise ValueError(f"The scaling {name!r} is for colour images, not grey ones.")
+    return SCALINGS[name]

@@ -9,8 +9,10 @@ import keras
 
 from unitprune import checks, data, files
 from unitprune.data.sources import find_source
+from unitprune.graph import groups, shrink, trace
 from unitprune.graph.plan import Plan
 from unitprune.graph.signature import graph_ends
+from unitprune.methods import masks
 from unitprune.models import applications, arch, model_defs, resnet, run_folder
 
 
@@ -51,6 +53,15 @@ class Stored:
         if self.is_file:
             return ()
         return Plan.from_json(run_folder.read_value(self.path, "plan")).added_biases
+
+    def narrowest(self) -> keras.Model:
+        """The model, uncompiled, and without the units that its masks hold at zero."""
+        model = self.load()
+        if self.record is None or not masks.masks(model):
+            return model
+        network = trace.trace_at(model, [self.record.dataset.image_shape])
+        structure = groups.find_groups(network)
+        return shrink.shrink(structure, masks.current(structure)).model
 
     def load(self) -> keras.Model:
         """The model, uncompiled. From a checkpoint it comes with its masks."""

@@ -9,19 +9,22 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from unitprune.graph.plan import Plan
     from unitprune.methods.masks import masks
-    from unitprune.methods.scorers import register_scorer
+    from unitprune.methods.scoring import register_scorer
     from unitprune.methods.statistics import UnitStats
+    from unitprune.oneshot import Result, prune
     from unitprune.pruner import UnitPruner
     from unitprune.surgery import Analysis, add_biases, analyze, remove_units
 
 __all__ = [
     "Analysis",
     "Plan",
+    "Result",
     "UnitPruner",
     "UnitStats",
     "add_biases",
     "analyze",
     "masks",
+    "prune",
     "register_scorer",
     "remove_units",
 ]
@@ -29,12 +32,14 @@ __all__ = [
 _HOMES = {
     "Analysis": "surgery",
     "Plan": "graph.plan",
+    "Result": "oneshot",
     "UnitPruner": "pruner",
     "UnitStats": "methods.statistics",
     "add_biases": "surgery",
     "analyze": "surgery",
     "masks": "methods.masks",
-    "register_scorer": "methods.scorers",
+    "prune": "oneshot",
+    "register_scorer": "methods.scoring",
     "remove_units": "surgery",
 }
 

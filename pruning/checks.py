@@ -59,6 +59,15 @@ def paths(**values: Any) -> None:
             raise ValueError(f"`{name}` must be a path, got {value!r}.")
 
 
+def lists(**values: Any) -> None:
+    """Requires each named value to be a list or tuple that is not empty."""
+    for name, value in values.items():
+        if not isinstance(value, list | tuple) or not value:
+            raise ValueError(
+                f"`{name}` must be a list with at least one entry, got {value!r}."
+            )
+
+
 def pairs(name: str, value: Any, example: str) -> list[tuple[Any, Any]]:
     """Requires a list or tuple of at least one pair, and returns the pairs."""
     listed = value if isinstance(value, list | tuple) else ()

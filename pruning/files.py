@@ -42,6 +42,32 @@ def atomic(path: PathLike) -> Iterator[pathlib.Path]:
             scratch.unlink(missing_ok=True)
 
 
+def require_free(
+    path: pathlib.Path, overwrite: bool, marker: str | None = None
+) -> None:
+    """Refuses a path that cannot, or may not, be written.
+
+    Args:
+        path: A file to write, or with a `marker` a folder.
+        overwrite: Whether what is there may be replaced.
+        marker: The file that an existing folder must hold for it to be replaced.
+    """
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise FileNotFoundError(
+            f"Cannot write {path}: {path.parent} is no writable folder."
+        )
+    if not path.exists():
+        return
+    if not (path / marker if marker else path).is_file():
+        raise FileExistsError(
+            f"{path} exists, and is something else. Choose another name."
+        )
+    if not overwrite:
+        raise FileExistsError(
+            f"{path} exists. Choose another name, or pass --overwrite."
+        )
+
+
 def write(path: PathLike, content: str | bytes) -> None:
     """Writes a file atomically. One that already has this content is left alone."""
     target = pathlib.Path(path)

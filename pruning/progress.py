@@ -5,6 +5,9 @@ from typing import Any
 
 import tqdm
 
+_FORMAT = (
+    "{l_bar}{bar}| {n:.0f}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}{postfix}]"
+)
 _SECONDS_BEFORE_ESTIMATE = 8
 _SECONDS_BETWEEN_LOG_LINES = 10
 
@@ -20,13 +23,14 @@ class Progress(tqdm.tqdm):
             total=total,
             unit=unit,
             smoothing=0,
+            bar_format=_FORMAT if total else None,
             mininterval=interval,
             **options,
         )
 
-    def advance(self, count: int = 1) -> None:
+    def advance(self, count: float = 1) -> None:
         """Counts finished work."""
-        self.update(count)
+        self.update(min(count, self.total - self.n) if self.total else count)
         if self._estimated or not self.total or self.n == self.initial:
             return
         elapsed = self.format_dict["elapsed"]

@@ -16,10 +16,12 @@ from unitprune.graph import groups, shrink
 from unitprune.graph.examples import Examples
 from unitprune.graph.plan import Plan
 from unitprune.graph.structure import Group, Keep, Structure
-from unitprune.methods import masks, repair, scorers, selection
+from unitprune.methods import biases, masks, scoring, selection
+from unitprune.methods import repair as repairs
 from unitprune.methods.layers import Layers, choose_layers
 from unitprune.methods.measure import Meter
-from unitprune.methods.scorers import Scorer, norm_score, random_score
+from unitprune.methods.scorers import norm_score, random_score
+from unitprune.methods.scoring import Scorer
 from unitprune.methods.statistics import Statistics
 
 __all__ = [
@@ -37,7 +39,7 @@ ALL_SCORING_FUNCTIONS = ["norm", "abs_mrs", "abs_rs", "mrs", "rs", "rand"]
 ByLayer = dict[str, np.ndarray]
 
 
-@gin.configurable(allowlist=["pruning_method", "is_bp"])
+@gin.configurable(allowlist=["pruning_method", "is_bp", "repair"])
 class UnitPruner:
     """Masks a model's units in place, and scores them anew on every call.
 
@@ -48,8 +50,10 @@ class UnitPruner:
         subset_val: The examples to score on: `(x, y)`, or batches of them.
         pruning_method: A scorer, or its name.
         is_bp: Whether a pruned unit's mean moves into the next layers' biases.
+            Wherever it is taken, it may also be the name of a repair.
         loss: Replaces the model's compiled loss, or else cross-entropy.
         seed: Drives the `rand` scorer.
+        repair: "none", "mean" or "refit", in place of `is_bp`.
     """
 
     def __init__(
@@ -57,11 +61,13 @@ class UnitPruner:
         model: keras.Model,
         subset_val: Any,
         pruning_method: str | Scorer = "abs_mrs",
-        is_bp: bool = True,
+        is_bp: bool | str = True,
         loss: Any = None,
         seed: int = 8,
+        repair: str | None = None,
     ) -> None:
-        self.model, self.pruning_method, self.is_bp = model, pruning_method, is_bp
+        self.model, self.pruning_method = model, pruning_method
+        self.repair = repairs.repair_name(is_bp if repair is None else repair)
         self._resolve(None, None)
         self._meter, self._seed = _meter(model, subset_val, loss, seed), seed
         self._structure = self._meter.structure
@@ -79,7 +85,7 @@ class UnitPruner:
         pruning_factor: float = 0.1,
         pruning_count: int | None = None,
         pruning_method: str | Scorer | None = None,
-        is_bp: bool | None = None,
+        is_bp: bool | str | None = None,
     ) -> None:
         """Masks a layer's lowest-scoring units, up to a total.
 
@@ -90,16 +96,16 @@ class UnitPruner:
             pruning_method: See the class.
             is_bp: See the class.
         """
-        scorer, is_bp = self._resolve(pruning_method, is_bp)
+        scorer, repair = self._resolve(pruning_method, is_bp)
         group = self._structure.maskable_group(layer_name)
         total = _total(group, pruning_factor, pruning_count, smallest_count=1)
         statistics = Statistics(self._meter, [group], self._seed)
         if total <= (~statistics.keep[group.ids]).sum():
             return
-        repair.require_biases(self._structure, [group] if is_bp else [])
-        scores = scorers.score(scorer, statistics, group)
+        biases.require_biases(self._structure, [] if repair == "none" else [group])
+        scores = scoring.score(scorer, statistics, group)
         keep = selection.without_lowest(statistics.keep, group, scores, total)
-        _cut(self._structure, keep, statistics.means() if is_bp else {})
+        _cut(self._structure, keep, statistics.repair(repair, keep))
 
     def prune_one_unit(
         self,
@@ -107,7 +113,7 @@ class UnitPruner:
         baselines: Mapping[str, float] | None = None,
         normalized_scores: bool = True,
         pruning_method: str | Scorer | None = None,
-        is_bp: bool | None = None,
+        is_bp: bool | str | None = None,
     ) -> tuple[str, int]:
         """Masks the one unit with the lowest score in any of several layers.
 
@@ -123,7 +129,7 @@ class UnitPruner:
         Returns:
             The unit's group, by name, and its index.
         """
-        scorer, is_bp = self._resolve(pruning_method, is_bp)
+        scorer, repair = self._resolve(pruning_method, is_bp)
         structure, keep = self._structure, masks.current(self._structure)
         pool = choose_layers(structure, pruning_pool)
         offsets = {structure.maskable_group(k): v for k, v in (baselines or {}).items()}
@@ -133,24 +139,25 @@ class UnitPruner:
                 f"No unit is left to prune in {checks.listing(pool)}: a layer keeps "
                 "its last one."
             )
-        repair.require_biases(structure, candidates if is_bp else [])
+        biases.require_biases(structure, [] if repair == "none" else candidates)
         statistics = Statistics(self._meter, candidates, self._seed)
-        scores = {g: scorers.score(scorer, statistics, g) for g in statistics.groups}
+        scores = {g: scoring.score(scorer, statistics, g) for g in statistics.groups}
         group, unit = selection.lowest_overall(keep, scores, offsets, normalized_scores)
         keep[group.start + unit] = False
-        _cut(structure, keep, {group: statistics.moments[group].mean} if is_bp else {})
+        if repair == "refit":  # Only this group's covariances are needed.
+            statistics = statistics.only(group)
+        _cut(structure, keep, statistics.repair(repair, keep))
         return group.name, unit
 
     def shrink(self) -> keras.Model:
         """A new, narrower model without the masked units, which predicts the same."""
         keep = masks.current(self._structure)
-        return shrink.shrink(self._structure, keep, self._meter.examples)
+        return shrink.shrink(self._structure, keep, self._meter.examples).model
 
-    def _resolve(self, method: Any, is_bp: bool | None) -> tuple[Scorer, bool]:
-        is_bp = self.is_bp if is_bp is None else is_bp
-        checks.booleans(is_bp=is_bp)
+    def _resolve(self, method: Any, is_bp: bool | str | None) -> tuple[Scorer, str]:
+        repair = self.repair if is_bp is None else repairs.repair_name(is_bp)
         method = self.pruning_method if method is None else method
-        return scorers.find_scorer(method), is_bp
+        return scoring.find_scorer(method), repair
 
 
 def get_pruning_measurements(
@@ -172,7 +179,7 @@ def get_pruning_measurements(
     statistics = Statistics(meter, list(layers.values()), seed)
     scores = {
         method: {
-            name: scorers.score(scorers.find_scorer(method), statistics, group)
+            name: scoring.score(scoring.find_scorer(method), statistics, group)
             for name, group in layers.items()
         }
         for method in ALL_SCORING_FUNCTIONS
@@ -216,7 +223,7 @@ def prune_model_with_scores(
     # The whole cut is worked out first, so that bad input leaves the model as it is.
     keep, means, result = masks.current(structure), {}, {}
     for name, group in layers.items():
-        values = scorers.checked(
+        values = scoring.checked(
             _entry(scores, name, "scores"), group, keep, "`scores`"
         )
         factor, count = (
@@ -229,7 +236,8 @@ def prune_model_with_scores(
         if is_bp:
             means[group] = _means(structure, group, mean_values, name)
         result[name] = [values, keep[group.ids].astype(np.float32)]
-    _cut(structure, keep, means)
+    biases.require_biases(structure, means)
+    _cut(structure, keep, repairs.mean_repair(structure, means, keep))
     return result
 
 
@@ -260,9 +268,10 @@ def _total(group: Group, factor: Any, count: Any, smallest_count: int) -> int:
     return int(count)
 
 
-def _cut(structure: Structure, keep: Keep, means: repair.Means) -> None:
-    """Moves the means of the newly removed units on, then masks those units."""
-    repair.repair_means(structure, means, keep)
+def _cut(structure: Structure, keep: Keep, repair: repairs.Repair) -> None:
+    """Repairs the consumers in place, then masks the units."""
+    for variable, value in repairs.new_values(structure, repair, keep):
+        variable.assign(value)
     masks.apply(structure, keep)
 
 

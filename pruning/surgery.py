@@ -8,10 +8,9 @@ import keras
 import numpy as np
 
 from unitprune import checks
-from unitprune.graph import costs, groups, shrink, trace
-from unitprune.graph.examples import Examples
-from unitprune.graph.structure import Group, Structure
-from unitprune.methods import masks, repair, selection
+from unitprune.graph import costs, groups, shrink
+from unitprune.graph.structure import Group
+from unitprune.methods import biases, selection
 from unitprune.reports import tables
 
 
@@ -97,7 +96,7 @@ def remove_units(
         group, ids = structure.layer_units(name)
         keep[ids[_indices(name, indices, len(ids))]] = False
         selection.require_survivor(group, int((~keep[group.ids]).sum()))
-    return shrink.shrink(structure, keep, examples)
+    return shrink.shrink(structure, keep, examples).model
 
 
 def _indices(name: str, indices: Any, width: int) -> np.ndarray:
@@ -119,15 +118,4 @@ def add_biases(model: keras.Model, data: Any = None) -> keras.Model:
     follows it on every path. The model's masks are copied too.
     """
     structure, examples = groups.open_model(model, data)
-    return with_biases(structure, structure.groups, examples)[0].network.model
-
-
-def with_biases(
-    structure: Structure, among: Iterable[Group], examples: Examples | None
-) -> tuple[Structure, tuple[str, ...]]:
-    """`add_biases` for some groups: the copy's structure, and the changed layers."""
-    lacking = repair.lacking_bias(structure, (g for g in among if g.maskable))
-    model = shrink.shrink(structure, structure.keep_all(), examples, lacking)
-    copy = groups.find_groups(trace.trace_like(model, structure.network))
-    masks.apply(copy, copy.keep(structure.plan(masks.current(structure))))
-    return copy, tuple(dict.fromkeys(map(structure.network.name, lacking)))
+    return biases.with_biases(structure, structure.groups, examples)[0].model

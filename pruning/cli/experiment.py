@@ -1,4 +1,4 @@
-"""The four commands that run a gin-configured experiment."""
+"""The commands that run a gin-configured experiment."""
 
 import argparse
 import contextlib
@@ -22,6 +22,7 @@ _EXPERIMENTS = {
         "prune_and_finetune_model",
         "Prune the weakest unit and fine-tune, again and again, then shrink.",
     ),
+    "compare": ("compare_methods", "Compare scorers and repairs at equal MACs."),
 }
 
 
@@ -48,7 +49,7 @@ def add_commands(commands: Any) -> None:
             "--gin_binding",
             action="append",
             default=[],
-            help=f'A binding such as "{function}.seed=1". Repeatable; the last wins.',
+            help=f'A binding, "{function}.argument=value". Repeatable; the last wins.',
         )
         parser.set_defaults(run=functools.partial(_run, name, function))
 

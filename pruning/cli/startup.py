@@ -1,9 +1,11 @@
 """Starts TensorFlow for a command: quietly, and with its fastest CPU kernels."""
 
+import contextlib
 import importlib
 import os
 import platform
 import sys
+from collections.abc import Iterator
 
 
 def start_tensorflow() -> None:
@@ -12,15 +14,22 @@ def start_tensorflow() -> None:
     if platform.machine().lower() in ("x86_64", "amd64"):
         # TensorFlow leaves oneDNN off on processors with only AVX2, where it helps too.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-    if os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "0":
-        return
-    # Some lines are written before that level is read, straight to the descriptor.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    with quietly():
+        importlib.import_module("tensorflow").config.list_physical_devices()
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Drops what native code writes to standard error whatever the log level."""
     sys.stderr.flush()
     saved = os.dup(2)
     try:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        importlib.import_module("tensorflow").config.list_physical_devices()
+        if os.environ.get("TF_CPP_MIN_LOG_LEVEL") != "0":
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), 2)
+        yield
     finally:
+        sys.stderr.flush()
         os.dup2(saved, 2)
         os.close(saved)

@@ -3,20 +3,23 @@
 import pathlib
 
 from unitprune import files
+from unitprune.data import get_datasets
 from unitprune.experiments import eval_layer, prune_all_layers, train
-from unitprune.experiments.run import Outcome
+from unitprune.experiments import outdir as outdirs
+from unitprune.models import model_load
+from unitprune.oneshot import prune
 from unitprune.pruner import ALL_SCORING_FUNCTIONS
-from unitprune.reports import plots, sweep_table, tables
+from unitprune.reports import plots, sweep_table
 
-_VAL_SIZE = 500
+_VAL_SIZE, _KEEP_MACS = 500, 0.15
 _SCHEDULE = [("conv_1", 0.5), ("conv_2", 0.75), ("dense_1", 0.5)]
 
 
 def run_demo(outdir: files.PathLike) -> str:
-    """Trains, sweeps, prunes, fine-tunes and shrinks. Returns what to tell the user."""
+    """Trains, sweeps, and prunes in both ways. Returns what to tell the user."""
     folder = pathlib.Path(outdir).expanduser()
     data = {"val_size": _VAL_SIZE, "eval_size": 500}
-    full = train.train_model(
+    train.train_model(
         "digits",
         epochs=30,
         log_interval=100,
@@ -40,25 +43,23 @@ def run_demo(outdir: files.PathLike) -> str:
     )
     plot = table.with_suffix(".png")
     plots.plot_sweeps(sweep_table.read([table]), plot)
-    small = prune_all_layers.prune_and_finetune_model(
+    tuned = prune_all_layers.prune_and_finetune_model(
         _SCHEDULE,
         folder / "train",
         log_interval=100,
         epochs=20,
         lr=0.01,
-        outdir=folder / "pruned",
+        outdir=folder / "finetuned",
         data_options=data,
     )
+    _, test, examples, *_ = get_datasets("digits", val_size=1000)
+    model = model_load.get_model(load_path=folder / "train")
+    result = prune(model, examples, keep_macs=_KEEP_MACS, validation_data=test)
+    path, page = folder / "model.keras", folder / "report.html"
+    outdirs.save_model(result.model, path)
+    result.report.save(page)
     return (
-        f"{tables.before_and_after(_figures(full), _figures(small))}\n\n"
-        f"Plot:  {plot}\nModel: {small.model_path}"
+        f"prune(model, images, keep_macs={_KEEP_MACS}), with no fine-tuning:\n\n"
+        f"{result.report}\n\nPruned on a schedule, and fine-tuned:\n{tuned}\n\n"
+        f"Plot:   {plot}\nReport: {page}\nModel:  {path}"
     )
-
-
-def _figures(outcome: Outcome) -> dict[str, float]:
-    return {
-        "Test accuracy (%)": 100 * outcome.test_accuracy,
-        "MACs": outcome.macs,
-        "Parameters": outcome.params,
-        "File size (bytes)": outcome.model_path.stat().st_size,
-    }

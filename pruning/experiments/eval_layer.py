@@ -16,7 +16,7 @@ from unitprune.experiments import provenance, reporting
 from unitprune.experiments.subject import PYTHON_ONLY, Options, Subject, prepare
 from unitprune.experiments.sweep_store import Curve, SweepStore, pickle_name
 from unitprune.graph.structure import Group
-from unitprune.methods import scorers, selection
+from unitprune.methods import scoring, selection
 from unitprune.methods.layers import Layers, choose_layers
 from unitprune.methods.statistics import Statistics
 from unitprune.methods.trials import Ladder, Trials
@@ -38,8 +38,8 @@ class _Job:
 
     layer: str
     group: Group
-    scorer: scorers.Scorer
-    is_bp: bool
+    scorer: scoring.Scorer
+    repair: str
     name: str
     made_from: dict[str, Any]
 
@@ -65,7 +65,8 @@ def prune_layer_and_eval(
 
     Args:
         dataset_name: None means the run folder's own, or else cifar10.
-        pruning_methods: `(scorer, is_bp)` pairs.
+        pruning_methods: `(scorer, repair)` pairs. A repair is True ("mean"), False
+            ("none") or "refit".
         model_dir: A run folder, one checkpoint in it, or a .keras file.
         l_name: A layer, a list of layers or a token. Each is swept on its own.
         n_exps: The number of points.
@@ -111,9 +112,9 @@ class _Sweep:
         self._statistics = Statistics(
             subject.meter, list(layers.values()), self._sampling.seed
         )
-        self._scores: dict[tuple[str, scorers.Scorer], np.ndarray] = {}
+        self._scores: dict[tuple[str, scoring.Scorer], np.ndarray] = {}
 
-    def jobs(self, methods: Mapping[scorers.Scorer, list[bool]]) -> list[_Job]:
+    def jobs(self, methods: Mapping[scoring.Scorer, list[str]]) -> list[_Job]:
         """Every curve that is asked for, by layer and then by scorer."""
         common = self._settings()
         code = {scorer: provenance.scorer_code(scorer) for scorer in methods}
@@ -122,15 +123,15 @@ class _Sweep:
                 layer,
                 group,
                 scorer,
-                is_bp,
+                repair,
                 pickle_name(
-                    self._sampling.val_size, layer, scorers.scorer_name(scorer), is_bp
+                    self._sampling.val_size, layer, scoring.scorer_name(scorer), repair
                 ),
                 {**common, "the scorer's code": code[scorer]},
             )
             for layer, group in self._layers.items()
-            for scorer, flags in methods.items()
-            for is_bp in flags
+            for scorer, repairs in methods.items()
+            for repair in repairs
         ]
 
     def _settings(self) -> dict[str, Any]:
@@ -156,7 +157,7 @@ class _Sweep:
         for job in jobs:
             key, statistics = (job.layer, job.scorer), self._statistics
             if key not in self._scores:
-                self._scores[key] = scorers.score(job.scorer, statistics, job.group)
+                self._scores[key] = scoring.score(job.scorer, statistics, job.group)
             order = selection.ranking(self._scores[key], statistics.keep[job.group.ids])
             job.made_from["the order of the scores"] = files.digest([order.tolist()])
 
@@ -180,6 +181,7 @@ class _Sweep:
             list(same) for _, same in itertools.groupby(jobs, lambda j: j.scorer)
         ]
         results = Trials(subject.structure, [group], subject.meter.objective).evaluate(
+            self._statistics,
             [subject.examples[name] for name in _EVALUATED],
             [self._ladder(same, distinct) for same in by_scorer],
             bar.advance,
@@ -204,17 +206,14 @@ class _Sweep:
                 selection.without_lowest(statistics.keep, group, scores, k)
                 for k in counts
             ],
-            [
-                {group: statistics.moments[group].mean} if j.is_bp else None
-                for j in jobs
-            ],
+            [job.repair for job in jobs],
         )
 
     def _point(self, job: _Job, count: int, figures: np.ndarray) -> sweep_table.Point:
         return sweep_table.Point(
             layer=job.layer,
-            method=scorers.scorer_name(job.scorer),
-            repair="mean" if job.is_bp else "none",
+            method=scoring.scorer_name(job.scorer),
+            repair=job.repair,
             val_size=self._sampling.val_size,
             seed=self._sampling.seed,
             units=job.group.width,

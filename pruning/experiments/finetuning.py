@@ -13,8 +13,9 @@ from unitprune import checks
 from unitprune.experiments import provenance
 from unitprune.experiments.run import Run
 from unitprune.experiments.subject import Options, Subject
-from unitprune.methods import scorers
+from unitprune.methods import scoring
 from unitprune.methods.layers import choose_layers
+from unitprune.methods.repair import repair_name
 from unitprune.pruner import UnitPruner
 from unitprune.training.checkpoints import Periods
 
@@ -55,14 +56,14 @@ class Finetuning:
         periods: Periods,
     ) -> Run:
         """Opens the run. `settings` are those that only this experiment has."""
-        scorer = scorers.find_scorer(pruner.pruning_method)
+        scorer = scoring.find_scorer(pruner.pruning_method)
         shared = {
             "n_finetune": self.n_finetune,
             "lr": self.lr,
             "momentum": self.momentum,
             "val_size": subject.datasets.parts["subset_val"].count,
-            "pruning_method": scorers.scorer_name(scorer),
-            "is_bp": pruner.is_bp,
+            "pruning_method": scoring.scorer_name(scorer),
+            "repair": pruner.repair,
             "the scorer's code": provenance.scorer_code(scorer),
         }
         optimizer = keras.optimizers.SGD(float(self.lr), float(self.momentum))
@@ -78,7 +79,8 @@ def make_pruner(
             "No weights were loaded, so this prunes a random network. Set `model_dir` "
             "or `get_model.vgg16_weights`."
         )
-    if {**gin.get_bindings(UnitPruner), **(options or {})}.get("is_bp", True):
+    wanted = {**gin.get_bindings(UnitPruner), **(options or {})}
+    if repair_name(wanted.get("repair") or wanted.get("is_bp", True)) != "none":
         subject = subject.with_biases(choose_layers(subject.structure, layers).values())
     examples, seed = subject.examples["subset_val"], subject.datasets.sampling.seed
     return subject, UnitPruner(subject.model, examples, seed=seed, **(options or {}))

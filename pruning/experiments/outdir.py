@@ -12,10 +12,17 @@ import keras
 from unitprune import files
 from unitprune.experiments import provenance
 from unitprune.models import run_folder
-from unitprune.reports import sweep_table
 
 CONFIG = "config.gin"
 SWEEP_RECORD = "sweep.json"
+COMPARE_RECORD = "compare.json"
+
+# The file by which each kind of experiment marks its folder.
+_OWNERS = {
+    run_folder.RECORD: "a training run",
+    SWEEP_RECORD: "a sweep",
+    COMPARE_RECORD: "a comparison",
+}
 
 _log = logging.getLogger(__name__)
 
@@ -48,6 +55,13 @@ def refuse_results(folder: pathlib.Path, names: list[str], owner: str) -> None:
             )
 
 
+def refuse_other_kinds(folder: pathlib.Path, own_record: str) -> None:
+    """Refuses a folder that another kind of experiment has marked."""
+    for record, owner in _OWNERS.items():
+        if record != own_record:
+            refuse_results(folder, [record], f"from {owner}")
+
+
 def begin_or_resume(
     folder: pathlib.Path, record: run_folder.RunRecord, model: keras.Model
 ) -> pathlib.Path | None:
@@ -56,7 +70,7 @@ def begin_or_resume(
     Returns:
         The checkpoint to resume from, or None.
     """
-    refuse_results(folder, [SWEEP_RECORD, sweep_table.FILE], "from a sweep")
+    refuse_other_kinds(folder, run_folder.RECORD)
     checkpoint = run_folder.newest_checkpoint(folder)
     if checkpoint is None:
         _begin(folder, record, model)

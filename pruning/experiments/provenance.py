@@ -15,7 +15,7 @@ import numpy as np
 
 from unitprune import files
 from unitprune.graph.network import Network, Ref
-from unitprune.methods.scorers import Scorer
+from unitprune.methods.scoring import Scorer
 
 _LIBRARIES = tuple(
     sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")

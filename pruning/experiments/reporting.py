@@ -1,6 +1,5 @@
 """The reports that training runs write to TensorBoard at their log steps."""
 
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,29 +8,27 @@ import numpy as np
 from unitprune import checks
 from unitprune.experiments.subject import Subject
 from unitprune.graph.structure import Group
-from unitprune.methods import masks, scorers, selection
+from unitprune.methods import masks, scoring, selection
+from unitprune.methods.evaluation import Evaluator
 from unitprune.methods.layers import Layers, choose_layers
+from unitprune.methods.repair import repair_name
 from unitprune.methods.statistics import Statistics
-from unitprune.methods.trials import Evaluator, Ladder, Trials
+from unitprune.methods.trials import Ladder, Trials
 
-Methods = Sequence[tuple[str | scorers.Scorer, bool]]
+Methods = Sequence[tuple[str | scoring.Scorer, bool | str]]
+
+_TAGS = {"none": "", "mean": "_bp", "refit": "_refit"}
 
 
-def read_methods(argument: str, methods: Any) -> dict[scorers.Scorer, list[bool]]:
-    """Checks `(scorer, is_bp)` pairs, and gathers each scorer's values of `is_bp`."""
-    found: dict[scorers.Scorer, list[bool]] = {}
-    named: dict[str, tuple[Any, scorers.Scorer]] = {}
-    for method, is_bp in checks.pairs(argument, methods, "[('abs_mrs', True)]"):
-        checks.booleans(is_bp=is_bp)
-        scorer = scorers.find_scorer(method)
-        name, source = scorers.scorer_name(scorer), inspect.unwrap(scorer)
-        first_source, scorer = named.setdefault(name, (source, scorer))
-        if first_source is not source:
-            raise ValueError(
-                f"`{argument}` has two scorers named {name!r}. Rename one."
-            )
-        if bool(is_bp) not in found.setdefault(scorer, []):
-            found[scorer].append(bool(is_bp))
+def read_methods(argument: str, methods: Any) -> dict[scoring.Scorer, list[str]]:
+    """Checks `(scorer, repair)` pairs, and gathers each scorer's repairs."""
+    found: dict[scoring.Scorer, list[str]] = {}
+    pairs = checks.pairs(argument, methods, "[('abs_mrs', True)]")
+    scorers = scoring.distinct_scorers(argument, [method for method, _ in pairs])
+    for scorer, (_, is_bp) in zip(scorers, pairs, strict=True):
+        repair = repair_name(is_bp)
+        if repair not in found.setdefault(scorer, []):
+            found[scorer].append(repair)
     return found
 
 
@@ -72,22 +69,23 @@ class Probe:
         """The penalties, by their tags. The model is not changed."""
         statistics = Statistics(self._subject.meter, self._groups, self._seed)
         ladders = []
-        for scorer, flags in self._methods.items():
+        for scorer, repairs in self._methods.items():
             keep = statistics.keep
             for group in self._groups:
-                scores = scorers.score(scorer, statistics, group)
+                scores = scoring.score(scorer, statistics, group)
                 total = selection.count_for(self._fraction, group.width)
                 keep = selection.without_lowest(keep, group, scores, total)
-            repairs = [statistics.means() if is_bp else None for is_bp in flags]
             ladders.append(Ladder([statistics.keep, keep], repairs))
         sets = [self._subject.examples[name] for name in ("subset_val2", "subset_test")]
-        results = self._trials.evaluate(sets, ladders)
+        results = self._trials.evaluate(statistics, sets, ladders)
         penalties = {}
-        for (scorer, flags), figures in zip(
+        for (scorer, repairs), figures in zip(
             self._methods.items(), results, strict=True
         ):
             rises = figures[:, 1, :, 0] - figures[:, 0, :, 0]
-            for is_bp, (on_train, on_test) in zip(flags, rises.T.tolist(), strict=True):
-                tag = f"pruning_penalty{'_bp' * is_bp}_{scorers.scorer_name(scorer)}"
+            for repair, (on_train, on_test) in zip(
+                repairs, rises.T.tolist(), strict=True
+            ):
+                tag = f"pruning_penalty{_TAGS[repair]}_{scoring.scorer_name(scorer)}"
                 penalties.update({tag: on_train, f"{tag}_test": on_test})
         return penalties

@@ -14,7 +14,7 @@ from unitprune.experiments.subject import Subject
 from unitprune.graph import costs, shrink
 from unitprune.graph.structure import Group
 from unitprune.methods import masks
-from unitprune.methods.trials import Evaluator
+from unitprune.methods.evaluation import Evaluator
 from unitprune.models import run_folder
 from unitprune.training.checkpoints import Checkpointer, Periods
 from unitprune.training.hooks import Hook
@@ -169,7 +169,7 @@ class Run:
             "full_macs": costs.macs(structure, whole),
             "full_params": costs.params(structure, whole),
         }
-        outdir.save_model(narrow, folder / run_folder.MODEL)
+        outdir.save_model(narrow.model, folder / run_folder.MODEL)
         files.write(folder / run_folder.PLAN, subject.plan().to_json())
         files.write(folder / _RESULTS, files.to_json(figures, _RESULTS_VERSION))
         outdir.write_config(folder)

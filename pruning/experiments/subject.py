@@ -10,14 +10,14 @@ from typing import Any
 import gin
 import keras
 
-from unitprune import checks, data, files, surgery
+from unitprune import checks, data, files
 from unitprune.data.sources import find_source
 from unitprune.experiments import provenance
 from unitprune.graph import groups, trace
 from unitprune.graph.examples import Examples
 from unitprune.graph.plan import Plan
 from unitprune.graph.structure import Group, Structure
-from unitprune.methods import masks, repair
+from unitprune.methods import biases, masks
 from unitprune.methods.measure import Meter
 from unitprune.models import arch, model_defs, model_load
 
@@ -50,7 +50,7 @@ class Subject:
     @property
     def model(self) -> keras.Model:
         """The model."""
-        return self.structure.network.model
+        return self.structure.model
 
     @functools.cached_property
     def examples(self) -> dict[str, Examples]:
@@ -89,10 +89,10 @@ class Subject:
     def with_biases(self, among: Iterable[Group]) -> "Subject":
         """This, or one whose model has the biases that these groups' means need."""
         among = list(among)
-        if not repair.lacking_bias(self.structure, among):
+        if not biases.lacking_bias(self.structure, among):
             return self
         examples = self.examples["subset_val"]
-        structure, added = surgery.with_biases(self.structure, among, examples)
+        structure, added = biases.with_biases(self.structure, among, examples)
         _log.info("Added a bias to %s, to take the means.", checks.listing(added))
         all_added = (*self.added_biases, *added)
         return dataclasses.replace(self, structure=structure, added_biases=all_added)

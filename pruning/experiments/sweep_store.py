@@ -9,7 +9,6 @@ from typing import Any
 
 from unitprune import files
 from unitprune.experiments import outdir, provenance
-from unitprune.models import run_folder
 from unitprune.reports import sweep_table
 from unitprune.reports.sweep_table import Point
 
@@ -30,10 +29,11 @@ class Curve:
     points: list[Point]
 
 
-def pickle_name(val_size: int, layer: str, method: str, is_bp: bool) -> str:
+def pickle_name(val_size: int, layer: str, method: str, repair: str) -> str:
     """The file name of a curve. The `/` in a nested layer's name becomes `%2F`."""
+    ending = {"none": False, "mean": True}.get(repair, repair)
     parts = (
-        urllib.parse.quote(str(x), safe="") for x in (val_size, layer, method, is_bp)
+        urllib.parse.quote(str(x), safe="") for x in (val_size, layer, method, ending)
     )
     return f"{'-'.join(parts)}.pickle"
 
@@ -43,7 +43,7 @@ class SweepStore:
 
     def __init__(self, folder: pathlib.Path) -> None:
         self._folder, self._path = folder, folder / outdir.SWEEP_RECORD
-        outdir.refuse_results(folder, [run_folder.RECORD], "from a training run")
+        outdir.refuse_other_kinds(folder, outdir.SWEEP_RECORD)
         self._curves: dict[str, Curve] = {}
         if not self._path.exists():
             outdir.refuse_results(
@@ -57,7 +57,7 @@ class SweepStore:
             for name, curve in content["curves"].items():
                 points = [Point(**point) for point in curve["points"]]
                 self._curves[name] = Curve(dict(curve["made_from"]), points)
-        except (AttributeError, KeyError, TypeError) as error:
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{self._path} is damaged: {error}.") from None
 
     def is_done(self, name: str, made_from: Mapping[str, Any]) -> bool:

@@ -37,7 +37,7 @@ def check(
         probe: A few examples for each input. None draws random ones.
     """
     comparison = _Comparison(wide, narrow, keep)
-    inputs = _random_probe(wide) if probe is None else probe
+    inputs = random_probe(wide) if probe is None else probe
     silent = comparison.run(inputs, shake=False)
     # Where dead units have silenced a consumer, a match says nothing about it.
     if silent and comparison.run(inputs, shake=True) == comparison.consumers:
@@ -49,7 +49,7 @@ def check(
         )
 
 
-def _random_probe(structure: Structure) -> list[np.ndarray]:
+def random_probe(structure: Structure) -> list[np.ndarray]:
     """Values from 0 to 1, which are in range as tokens, pixels or features."""
     network, rng = structure.network, np.random.default_rng(0)
     size = network.batch_size if network.batch_size > 1 else _PROBE_SIZE
@@ -62,23 +62,10 @@ def _random_probe(structure: Structure) -> list[np.ndarray]:
     return probe
 
 
-def _match_nodes(wide: Structure, narrow: Structure) -> dict[Node, Node]:
-    """Pairs each node with its copy, by walking back from the outputs."""
-    old, new = wide.network, narrow.network
-    twins = dict(zip(old.outputs, new.outputs, strict=True))
-    matched = {}
-    for node in reversed(old.nodes):
-        known = next((twins[t] for t in node.outputs if t in twins), None)
-        if known is not None:
-            matched[node] = new.makers[known]
-            twins.update(zip(node.inputs, matched[node].inputs, strict=False))
-    return matched
-
-
 class _Comparison:
     def __init__(self, wide: Structure, narrow: Structure, keep: Keep) -> None:
         self._wide, self._narrow, self._keep = wide, narrow, keep
-        self._twins = _match_nodes(wide, narrow)
+        self._twins = wide.network.twins(narrow.network)
         cut = [group for group in wide.groups if not keep[group.ids].all()]
         self.consumers = [n for n in wide.consumers_of(cut) if n in self._twins]
         dtypes = {spec.dtype for spec in wide.network.specs if spec is not None}

@@ -1,6 +1,10 @@
 """Multiply-accumulates and parameters, as functions of the units that stay."""
 
+import dataclasses
 import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from unitprune.graph.flow import Role, Weight
 from unitprune.graph.network import Node
@@ -52,10 +56,77 @@ def params(structure: Structure, keep: Keep) -> int:
         math.prod(weight.variable.shape) - _size(weight, keep)
         for weight in structure.weights.values()
     )
-    return structure.network.model.count_params() - removed
+    return structure.model.count_params() - removed
 
 
 def producer_macs(structure: Structure, group: Group) -> int:
     """The MACs that go into making a group's units, with nothing pruned."""
     keep = structure.keep_all()
     return sum(node_macs(structure, n, keep) or 0 for n in structure.producers[group])
+
+
+@dataclasses.dataclass(frozen=True)
+class WidthCost:
+    """A cost as `constant + linear @ w + w @ pairs @ w`, for some groups' widths w."""
+
+    constant: float
+    linear: np.ndarray
+    pairs: np.ndarray
+
+    def __call__(self, widths: np.ndarray) -> float:
+        """The cost at these widths."""
+        return float(
+            self.constant + self.linear @ widths + widths @ self.pairs @ widths
+        )
+
+    def change(self, widths: np.ndarray, index: int, steps: np.ndarray) -> np.ndarray:
+        """How the cost changes if one group's width changes by each of `steps`."""
+        slope = self.linear[index] + 2 * self.pairs[index] @ widths
+        return steps * (slope + steps * self.pairs[index, index])
+
+
+def by_width(structure: Structure, groups: Sequence[Group], measure: str) -> WidthCost:
+    """The model's "macs", "params" or "units", as a function of the groups' widths.
+
+    Units are counted in the groups that are not locked.
+    """
+    keep, size = structure.keep_all(), len(groups)
+    owner = np.full(structure.unit_count, size)
+    for index, group in enumerate(groups):
+        owner[group.ids] = index
+    full = np.array([*(group.width for group in groups), 1])
+    # Over the widths and a last entry of 1, which takes all that cannot change.
+    form = np.zeros((size + 1, size + 1))
+    if measure == "units":
+        total = sum(group.width for group in structure.groups if not group.locked)
+        form[:size, size] = 1
+    else:
+        total = (macs if measure == "macs" else params)(structure, keep)
+        for weight, cost in _weight_costs(structure, measure):
+            shares = [
+                np.bincount(owner[ids], minlength=size + 1) / full / len(ids)
+                for ids in weight.axes
+                if ids is not None and (owner[ids] < size).any()
+            ]
+            first, second, *_ = (
+                *shares,
+                np.arange(size + 1) == size,
+                np.arange(size + 1) == size,
+            )
+            form += cost * np.outer(first, second)
+    form = (form + form.T) / 2
+    form[size, size] += total - full @ form @ full
+    return WidthCost(form[size, size], 2 * form[size, :size], form[:size, :size])
+
+
+def _weight_costs(structure: Structure, measure: str) -> Iterator[tuple[Weight, int]]:
+    """The weights, each with the cost that grows in step with its size."""
+    if measure == "params":
+        for weight in structure.weights.values():
+            yield weight, math.prod(weight.variable.shape)
+        return
+    keep = structure.keep_all()
+    for node, facts in structure.facts.items():
+        if facts.linear:
+            kernel = structure.weights[id(facts.linear.kernel)]
+            yield kernel, node_macs(structure, node, keep) or 0

@@ -24,7 +24,11 @@ class Chunk(NamedTuple):
 
     def part(self, start: int, stop: int | None) -> "Chunk":
         """A slice of the examples."""
-        return _map(lambda x: x[start:stop], self)
+        return self.take(slice(start, stop))
+
+    def take(self, rows: Any) -> "Chunk":
+        """The examples at a slice, or at some indices."""
+        return _map(lambda x: x[rows], self)
 
 
 class Examples:
@@ -35,15 +39,24 @@ class Examples:
         data: Arrays `x` or `(x, y)`, or batches of them from a `tf.data.Dataset`,
             a `PyDataset`, a list or a generator. A generator's batches are kept
             as they are read.
-        count: The number of examples, if known. Only progress bars use it.
+        count: The number of examples, if known.
+        once: Whether one pass is enough, so that nothing need be kept.
     """
 
     _data: Any
     count: int | None
 
-    def __init__(self, model: keras.Model, data: Any, count: int | None = None):
+    def __init__(
+        self,
+        model: keras.Model,
+        data: Any,
+        count: int | None = None,
+        once: bool = False,
+    ):
         if isinstance(data, Examples):
             data, count = data._data, data.count
+        elif isinstance(data, Chunk):
+            count = data.size
         structure = graph_ends(model)[0]
         self._inputs = keras.tree.flatten(structure)
         self._names = (
@@ -51,12 +64,18 @@ class Examples:
             if isinstance(structure, Mapping)
             else [x.name for x in self._inputs]
         )
-        self._data = _Replay(data) if isinstance(data, Iterator) else data
+        self._data = _Replay(data) if isinstance(data, Iterator) and not once else data
         self.count = count
 
     def first(self, size: int) -> Chunk:
         """The first examples, at most `size` and at most one batch of them."""
-        return next(self._batches()).part(0, size)
+        return self.cast(next(self.batches()).part(0, size))
+
+    def size(self) -> int:
+        """The number of examples, counted if it is not known yet."""
+        if self.count is None:
+            self.count = sum(batch.size for batch in self.batches())
+        return self.count
 
     def chunks(self, size: int, title: str | None = None) -> Iterator[Chunk]:
         """All examples, `size` at a time, however they were batched.
@@ -65,13 +84,22 @@ class Examples:
         """
         count = 0
         with progress.if_slow(title, self.count, "example") as bar:
-            for chunk in _rebatch(self._batches(), size):
-                yield chunk
+            for chunk in _rebatch(self.batches(), size):
+                yield self.cast(chunk)
                 count += chunk.size
                 bar.advance(chunk.size)
         self.count = count
 
-    def _batches(self) -> Iterator[Chunk]:
+    def cast(self, chunk: Chunk) -> Chunk:
+        """A chunk whose inputs have the model's dtypes."""
+        inputs = [
+            x if declared.dtype == "string" else x.astype(declared.dtype, copy=False)
+            for x, declared in zip(chunk.inputs, self._inputs, strict=True)
+        ]
+        return Chunk(inputs, chunk.labels)
+
+    def batches(self) -> Iterator[Chunk]:
+        """The batches as they come, not yet `cast`. No array is copied."""
         empty = True
         for batch in self._raw_batches():
             chunk = self._read(batch)
@@ -102,12 +130,15 @@ class Examples:
         return len(data) == len(self._inputs)
 
     def _read(self, batch: Any) -> Chunk:
+        if isinstance(batch, Chunk):
+            return batch
         x, labels = batch, None
         several = len(self._inputs) > 1
         only_inputs = several and len(keras.tree.flatten(batch)) == len(self._inputs)
         if isinstance(batch, tuple) and not only_inputs:
             x, labels, _ = keras.utils.unpack_x_y_sample_weight(batch)
-        if isinstance(x, Mapping):
+        by_column = hasattr(x, "columns") and set(self._names) <= set(x.columns)
+        if isinstance(x, Mapping) or by_column:
             if missing := [name for name in self._names if name not in x]:
                 raise ValueError(f"The data has no {missing}; it has {list(x)}.")
             parts = [x[name] for name in self._names]
@@ -150,7 +181,7 @@ def _arrays(labels: Any) -> Any:
 
 
 def _fit(values: Any, declared: keras.KerasTensor) -> np.ndarray:
-    """Converts values for one input. Like Keras, it adds a last axis of size 1."""
+    """Checks the values for one input. Like Keras, it adds a last axis of size 1."""
     x = np.asarray(values)
     if x.ndim == len(declared.shape) - 1 and declared.shape[-1] == 1:
         x = x[..., None]
@@ -162,7 +193,7 @@ def _fit(values: Any, declared: keras.KerasTensor) -> np.ndarray:
             f"Input {declared.name!r} takes batches of shape {declared.shape}, but "
             f"the data has shape {x.shape}. Batch the data, and check its size."
         )
-    return x if declared.dtype == "string" else x.astype(declared.dtype, copy=False)
+    return x
 
 
 def _map(function: Any, *chunks: Chunk) -> Chunk:

@@ -40,12 +40,15 @@ class Linear:
 
     Attributes:
         product: Applies any kernel [..., inputs, outputs] to a tensor.
+        patches: From an input to a view [examples, *positions, *window, inputs] of
+            what the kernel is multiplied with at each position of the output.
         axis: The axis of the units, in the layer's input and in its output.
         kind: "conv" or "dense".
         padded: Whether the product sees zeros beyond the border.
     """
 
     product: Callable[[Tensor, Tensor], Tensor]
+    patches: Callable[[np.ndarray], np.ndarray]
     kernel: keras.Variable
     bias: keras.Variable | None
     activation: Callable[[Tensor], Tensor]
@@ -66,6 +69,10 @@ class Linear:
             return product
         return product + along(shift, self.axis, len(product.shape))
 
+    def activate(self, total: Tensor, dtype: str) -> Tensor:
+        """The layer's output, of type `dtype`, from its product plus its bias."""
+        return self.activation(keras.ops.cast(total, dtype))
+
 
 def along(values: Tensor, axis: int, rank: int) -> Tensor:
     """Shapes values [units] or [examples, units] to broadcast along `axis`."""
@@ -82,6 +89,16 @@ class Offset(NamedTuple):
     variable: keras.Variable
     axis: int
     sign: int
+
+
+class Norm(NamedTuple):
+    """A layer that computes `gamma * (x - mean) / sqrt(variance + epsilon) + beta`."""
+
+    mean: keras.Variable
+    variance: keras.Variable
+    gamma: keras.Variable | None
+    beta: keras.Variable | None
+    epsilon: float
 
 
 class Role(enum.Enum):
@@ -105,6 +122,7 @@ class Facts:
         mixes: Whether that activation mixes the units, as softmax does.
         passes_shift: Whether a constant added to an input adds to the output.
         offset: Its bias or mean, which can take up a constant.
+        norm: Its variables, if it is batch norm.
         macs: Multiply-accumulates of a layer with no `linear`. None: unknown.
     """
 
@@ -115,6 +133,7 @@ class Facts:
     mixes: bool = False
     passes_shift: bool = False
     offset: Offset | None = None
+    norm: Norm | None = None
     macs: int | None = None
 
 

@@ -13,9 +13,10 @@ import keras
 from unitprune import checks
 from unitprune.graph.backend import Tensor
 
-# What the activations of one chunk of examples may add up to. Gradients need a
-# small multiple of it.
-_CHUNK_BYTES = 192 * 2**20
+# The limits for one chunk of examples: on its largest tensor, and on all of them
+# together where gradients need them all.
+_TENSOR_BYTES = 48 * 2**20
+_TAPE_BYTES = 768 * 2**20
 _LARGEST_CHUNK = 512
 
 
@@ -226,6 +227,17 @@ class Network:
                 found.add(node)
         return found
 
+    def twins(self, copy: "Network") -> dict[Node, Node]:
+        """Pairs each node with that of a copy, by walking back from the outputs."""
+        tensors = dict(zip(self.outputs, copy.outputs, strict=True))
+        matched = {}
+        for node in reversed(self.nodes):
+            known = next((tensors[t] for t in node.outputs if t in tensors), None)
+            if known is not None:
+                matched[node] = copy.makers[known]
+                tensors.update(zip(node.inputs, matched[node].inputs, strict=False))
+        return matched
+
     def feed(self, inputs: Sequence[Tensor]) -> dict[int, Tensor]:
         """The starting values for a run on the model's flat `inputs`."""
         return {
@@ -246,19 +258,35 @@ class Network:
             wanted: The tensors to return. Only what they need is run.
             call: Runs one node. Pass another to alter what goes in or out.
         """
-        values = dict(given)
-        for node in self.needed(given, wanted):
+        values, nodes = dict(given), self.needed(given, wanted)
+        uses = collections.Counter(
+            [*wanted, *(t for node in nodes for t in node.inputs)]
+        )
+        for node in nodes:
             results = call(node, [values[tensor] for tensor in node.inputs])
             for tensor, result in zip(node.outputs, results, strict=True):
                 values.setdefault(tensor, result)
+            for tensor in node.inputs:
+                uses[tensor] -= 1
+                if not uses[tensor]:
+                    del values[tensor]
         return [values[tensor] for tensor in wanted]
 
-    def chunk_size(self) -> int:
+    def unchanged(self, altered: Collection[Node]) -> list[int]:
+        """The tensors to cache, so that only what `altered` affects has to run."""
+        changing = self.downstream(altered)
+        read = {*self.outputs, *(t for node in changing for t in node.inputs)}
+        return sorted(t for t in read if self.makers.get(t) not in changing)
+
+    def example_bytes(self, tensor: int) -> int:
+        """The size of a tensor for one example, in float32."""
+        shape = () if self.specs[tensor] is None else self.specs[tensor].shape
+        return 4 * math.prod(size or 1 for size in shape) // self.batch_size
+
+    def chunk_size(self, gradients: bool = False) -> int:
         """How many examples to run at once, so that memory stays bounded."""
-        values = sum(
-            math.prod(size or 1 for size in spec.shape)
-            for spec in self.specs
-            if spec is not None
-        )
-        fitting = _CHUNK_BYTES * self.batch_size // (4 * values)
+        sizes = list(map(self.example_bytes, range(len(self.specs))))
+        fitting = _TENSOR_BYTES // max(sizes)
+        if gradients:
+            fitting = min(fitting, _TAPE_BYTES // sum(sizes))
         return max(1, min(_LARGEST_CHUNK, fitting))

@@ -33,6 +33,17 @@ def rebuild(
     return model
 
 
+def narrowed(
+    structure: Structure, keep: Keep, variable: keras.Variable, value: np.ndarray
+) -> np.ndarray:
+    """The part of a variable's value that belongs to the units in `keep`."""
+    declared = structure.weights.get(id(variable))
+    for axis, ids in enumerate(declared.axes if declared else ()):
+        if ids is not None and not keep[ids].all():
+            value = np.compress(keep[ids], value, axis)
+    return value
+
+
 class _Builder:
     def __init__(self, structure: Structure, keep: Keep, biased: set[int]) -> None:
         self._structure = structure
@@ -105,11 +116,7 @@ class _Builder:
         targets = new.weights[:-1] if id(old) in self._biased else new.weights
         for source, target in zip(old.weights, targets, strict=True):
             value = keras.ops.convert_to_numpy(source)
-            declared = self._structure.weights.get(id(source))
-            for axis, ids in enumerate(declared.axes if declared else ()):
-                if ids is not None and not self._keep[ids].all():
-                    value = np.compress(self._keep[ids], value, axis)
-            target.assign(value)
+            target.assign(narrowed(self._structure, self._keep, source, value))
             target.trainable = source.trainable
         if isinstance(new, keras.layers.Normalization):
             new.finalize_state()

@@ -2,8 +2,6 @@
 
 from collections.abc import Collection
 
-import keras
-
 from unitprune.graph import check, groups, rebuild, trace
 from unitprune.graph.examples import Examples
 from unitprune.graph.network import Node
@@ -17,14 +15,17 @@ def shrink(
     keep: Keep,
     examples: Examples | None = None,
     add_biases: Collection[Node] = (),
-) -> keras.Model:
-    """Returns a new, uncompiled model with only the units in `keep`.
+) -> Structure:
+    """Makes a new, uncompiled model with only the units in `keep`.
 
     Args:
         structure: The model's structure. The model is left untouched.
         keep: The units that stay.
         examples: Data for the check, in place of random values.
         add_biases: Layers that get a bias of zeros.
+
+    Returns:
+        The new model's structure.
 
     Raises:
         ShrinkError: The result could not be shown to match the original.
@@ -36,4 +37,4 @@ def shrink(
     check.check(
         structure, narrow, keep, examples.first(size).inputs if examples else None
     )
-    return model
+    return narrow

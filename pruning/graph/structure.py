@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Iterable, Mapping
 
+import keras
 import numpy as np
 
 from unitprune import checks
@@ -76,6 +77,11 @@ class Structure:
     consumers: Mapping[Group, list[Node]]
     unit_count: int
 
+    @property
+    def model(self) -> keras.Model:
+        """The model."""
+        return self.network.model
+
     @functools.cached_property
     def _owners(self) -> dict[int, Group]:
         return {i: g for g in self.groups for i in range(g.start, g.start + g.width)}
@@ -86,6 +92,11 @@ class Structure:
         if linear is None:
             raise TypeError(f"{node.path} is neither a producer nor a consumer.")
         return linear
+
+    def input_ids(self, node: Node) -> Ids:
+        """The units along the input axis of a producer's or consumer's kernel."""
+        ids = self.weights[id(self.linear(node).kernel)].axes[-2]
+        return np.asarray(ids)
 
     def layer_units(self, name: str) -> tuple[Group, Ids]:
         """The unlocked group of a layer's output, and that output's unit ids."""

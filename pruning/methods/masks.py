@@ -71,7 +71,7 @@ def attach(structure: Structure, groups: Iterable[Group]) -> None:
     ]
     for weight in bare:
         weight.variable.constraint = Mask(weight)
-    model = structure.network.model
+    model = structure.model
     if bare and model.compiled:
         # A step that `fit` has already traced would ignore the new constraints.
         model.make_train_function(force=True)

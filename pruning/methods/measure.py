@@ -15,6 +15,7 @@ from unitprune.graph.examples import Examples
 from unitprune.graph.flow import along
 from unitprune.graph.network import Node
 from unitprune.graph.structure import Group, Structure
+from unitprune.methods import distance
 from unitprune.methods.objective import Objective
 
 
@@ -36,13 +37,15 @@ class Taylor:
     """First-order estimates of how an example's loss changes, each [units].
 
     They are means over examples, signed and absolute, for removing a unit (`rs`)
-    and for replacing it with its mean (`mrs`).
+    and for replacing it with its mean (`mrs`). `squared_rs` is the mean square of
+    the first, with positions summed and not averaged.
     """
 
     rs: np.ndarray
     abs_rs: np.ndarray
     mrs: np.ndarray
     abs_mrs: np.ndarray
+    squared_rs: np.ndarray
 
 
 class Meter:
@@ -60,6 +63,11 @@ class Meter:
     def objective(self) -> Objective:
         """The loss behind the Taylor terms."""
         return Objective(self.structure, self.examples, self._loss)
+
+    @functools.cached_property
+    def outputs(self) -> list[distance.Output]:
+        """What kind each output is."""
+        return distance.find_outputs(self.structure, self.examples)
 
     def moments(self, groups: Sequence[Group]) -> dict[Group, Moments]:
         """The groups' moments, from one forward pass."""
@@ -82,18 +90,20 @@ class Meter:
         """The groups' Taylor terms, from one forward and backward pass."""
         taps = _Taps(self.structure, list(moments))
         run = self._compile(self._tap_gradients, taps.tensors)
-        count, sums = 0, {group: np.zeros((4, group.width)) for group in moments}
+        count, sums = 0, {group: np.zeros((5, group.width)) for group in moments}
         for chunk in self.examples.chunks(
-            self.structure.network.chunk_size(), "scores"
+            self.structure.network.chunk_size(gradients=True), "scores"
         ):
             results = run((chunk.inputs, self.objective.labels(chunk)))
             products, gradients = ([_float64(x) for x in xs] for xs in results)
             for group, total in sums.items():
-                removal = -np.sum(taps.of(group, products), axis=0)
+                by_tap = np.array(taps.of(group, products))
+                removal = -by_tap.sum(axis=0)
+                gate = np.tensordot(taps.positions(group), by_tap, 1)
                 restored = moments[group].mean[:, None] * taps.of(group, gradients)
                 replacement = removal + restored.sum(axis=0)
                 terms = removal, np.abs(removal), replacement, np.abs(replacement)
-                total += [term.sum(axis=0) for term in terms]
+                total += [term.sum(axis=0) for term in (*terms, np.square(gate))]
             count += chunk.size
         for group, total in sums.items():
             _require_finite(group, total)
@@ -164,6 +174,7 @@ class _Taps:
     """The tapped tensors of some groups, and the way from their axes to units."""
 
     def __init__(self, structure: Structure, groups: Sequence[Group]) -> None:
+        self._structure = structure
         self.tensors = tuple(sorted({t for g in groups for t in structure.taps(g)}))
         self.widths = [len(structure.units[tensor].ids) for tensor in self.tensors]
         self._averages = {
@@ -173,6 +184,14 @@ class _Taps:
             ]
             for group in groups
         }
+
+    def positions(self, group: Group) -> list[float]:
+        """How many values one unit has for one example, at each of a group's taps."""
+        structure = self._structure
+        return [
+            structure.network.example_bytes(tap) / 4 / group.width
+            for tap in structure.taps(group)
+        ]
 
     def of(self, group: Group, values: Sequence[np.ndarray]) -> list[np.ndarray]:
         """From [rows, width] for every tensor to [rows, units] for a group's taps."""

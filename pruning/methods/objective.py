@@ -11,6 +11,7 @@ import numpy as np
 from unitprune.graph.backend import Tensor
 from unitprune.graph.examples import Chunk, Examples
 from unitprune.graph.structure import Structure
+from unitprune.methods.distance import Output, as_array, probability_kind
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -89,14 +90,14 @@ class Objective:
 
     def __init__(self, structure: Structure, examples: Examples, loss: Any = None):
         self._structure, self._examples = structure, examples
-        model, weights = structure.network.model, None
+        model, weights = structure.model, None
         if loss is None and model.compiled:
             loss, weights = model.loss, model.get_compile_config().get("loss_weights")
-        self._weights = self._per_output(weights, "loss weights")
+        self._weights = per_output(structure, weights, "loss weights")
         self._losses = (
             self._cross_entropies
             if loss is None
-            else [_unreduced(each) for each in self._per_output(loss, "losses")]
+            else [_unreduced(each) for each in per_output(structure, loss, "losses")]
         )
 
     def labels(self, chunk: Chunk) -> list[np.ndarray]:
@@ -104,7 +105,7 @@ class Objective:
         if chunk.labels is None:
             raise ValueError("A loss needs labels. Pass the data as `(x, y)` pairs.")
         network = self._structure.network
-        labels = self._per_output(chunk.labels, "labels")
+        labels = per_output(self._structure, chunk.labels, "labels")
         for loss, y, tensor in zip(self._losses, labels, network.outputs, strict=True):
             if (
                 isinstance(loss, CrossEntropy)
@@ -132,47 +133,32 @@ class Objective:
 
     @functools.cached_property
     def _cross_entropies(self) -> list[CrossEntropy]:
-        structure, network = self._structure, self._structure.network
-        kinds = []
-        for tensor in network.outputs:
-            last = network.makers.get(structure.before_routing(tensor))
-            facts = structure.facts[last] if last else None
-            if facts and facts.activation in ("sigmoid", "softmax"):
-                kinds.append(facts.activation)
-            else:
-                kinds.append(
-                    "logits" if facts and facts.linear else self._guess(tensor)
-                )
-        return [CrossEntropy(kind) for kind in kinds]
-
-    def _guess(self, tensor: int) -> str:
-        """Tells an output's kind by its values, when its last layer does not."""
-        network = self._structure.network
-        (output,) = network.run(network.feed(self._examples.first(32).inputs), [tensor])
-        values = keras.ops.convert_to_numpy(output).astype(np.float64)
-        if values.min() < 0 or values.max() > 1:
-            return "logits"
-        return "softmax" if np.allclose(values.sum(-1), 1, atol=1e-2) else "sigmoid"
-
-    def _per_output(self, value: Any, what: str) -> list[Any]:
-        """Spreads one value, a list or a dict over the outputs, as Keras does."""
-        network = self._structure.network
-        count = len(network.outputs)
-        if isinstance(value, Mapping):
-            names = (
-                sorted(network.root.result)
-                if isinstance(network.root.result, Mapping)
-                else [network.makers[t].path.split("/")[0] for t in network.outputs]
+        structure = self._structure
+        return [
+            CrossEntropy(
+                probability_kind(structure, self._examples, tensor) or "logits"
             )
-            if set(value) <= set(names):
-                return [value.get(name) for name in names]
-            raise ValueError(f"The {what} are for {list(value)}, not for {names}.")
-        values = list(value) if isinstance(value, list | tuple) else [value] * count
-        if len(values) != count:
-            raise ValueError(
-                f"The model has {count} output(s) but {len(values)} {what}."
-            )
-        return values
+            for tensor in structure.network.outputs
+        ]
+
+
+def per_output(structure: Structure, value: Any, what: str) -> list[Any]:
+    """Spreads one value, a list or a dict over the outputs, as Keras does."""
+    network = structure.network
+    count = len(network.outputs)
+    if isinstance(value, Mapping):
+        names = (
+            sorted(network.root.result)
+            if isinstance(network.root.result, Mapping)
+            else [network.makers[t].path.split("/")[0] for t in network.outputs]
+        )
+        if set(value) <= set(names):
+            return [value.get(name) for name in names]
+        raise ValueError(f"The {what} are for {list(value)}, not for {names}.")
+    values = list(value) if isinstance(value, list | tuple) else [value] * count
+    if len(values) != count:
+        raise ValueError(f"The model has {count} output(s) but {len(values)} {what}.")
+    return values
 
 
 def _unreduced(loss: Any) -> Loss | None:
@@ -206,3 +192,31 @@ def _per_example(values: Tensor) -> Tensor:
         )
     axes = tuple(range(1, len(values.shape)))
     return keras.ops.mean(values, axis=axes) if axes else values
+
+
+class SelfLabelled(Objective):
+    """A loss for data with no labels, against the model's own predictions.
+
+    A regression's own values would give no gradient, so they get seeded noise.
+    """
+
+    def __init__(
+        self, structure: Structure, examples: Examples, outputs: Sequence[Output]
+    ):
+        losses = [
+            "mse" if x.kind == "regression" else CrossEntropy(x.kind) for x in outputs
+        ]
+        super().__init__(structure, examples, losses)
+        self._outputs, self._rng = outputs, np.random.default_rng(0)
+
+    def labels(self, chunk: Chunk) -> list[np.ndarray]:
+        network = self._structure.network
+        values = network.run(network.feed(chunk.inputs), network.outputs)
+        return list(map(self._label, self._outputs, map(as_array, values)))
+
+    def _label(self, output: Output, x: np.ndarray) -> np.ndarray:
+        if output.kind == "regression":
+            return x + output.spread * self._rng.standard_normal(x.shape, np.float32)
+        return (
+            x.argmax(axis=-1) if output.is_multiclass else (x > 0.5).astype(np.float32)
+        )

@@ -1,69 +1,17 @@
 """Scorers: each gives one number for each unit, and the lowest is pruned first.
 
-The six here are those of Evci, Le Roux, Castro and Bottou, "Mean Replacement
-Pruning" (2018).
+The first six are those of Evci, Le Roux, Castro and Bottou 2018, "Mean Replacement
+Pruning".
 """
 
-from collections.abc import Callable
 from typing import Any
 
-import gin
 import keras
 import numpy as np
+import scipy.spatial
 
-from unitprune import checks
-from unitprune.graph.structure import Group
-from unitprune.methods.statistics import Statistics, UnitStats
-
-Scorer = Callable[[UnitStats], np.ndarray]
-
-_SCORERS: dict[str, Scorer] = {}
-
-
-def register_scorer(function: Scorer) -> Scorer:
-    """Makes a scorer known by its name, in Python and (as `@name` too) in gin."""
-    name = function.__name__
-    home = getattr(_SCORERS.get(name), "__module__", function.__module__)
-    if home != function.__module__:
-        raise ValueError(f"{home} already has a scorer {name!r}. Rename this one.")
-    # A notebook cell that runs again registers its function again.
-    with gin.unlock_config(), gin.config.interactive_mode():
-        _SCORERS[name] = gin.configurable(function)
-    return _SCORERS[name]
-
-
-def find_scorer(method: str | Scorer) -> Scorer:
-    """The scorer with this name. A function is returned as it is."""
-    if callable(method):
-        return method
-    if not isinstance(method, str) or method not in _SCORERS:
-        raise ValueError(checks.unknown("scorer", method, _SCORERS))
-    return _SCORERS[method]
-
-
-def scorer_name(scorer: Scorer) -> str:
-    """What results and messages call a scorer."""
-    named = getattr(scorer, "func", scorer)
-    return getattr(named, "__name__", type(named).__name__)
-
-
-def score(scorer: Scorer, statistics: Statistics, group: Group) -> np.ndarray:
-    """Runs a scorer on one group, and checks what it returns."""
-    scores = scorer(UnitStats(statistics, group))
-    return checked(scores, group, statistics.keep, f"Scorer {scorer_name(scorer)!r}")
-
-
-def checked(scores: Any, group: Group, keep: np.ndarray, source: str) -> np.ndarray:
-    """Scores as a float array. Those of masked units may be anything."""
-    values = np.asarray(scores, dtype=np.float64)
-    if values.shape != (group.width,):
-        raise ValueError(
-            f"{source} must give one number for each of the {group.width} units of "
-            f"{group.name!r}, but gave shape {values.shape}."
-        )
-    if not np.isfinite(values[keep[group.ids]]).all():
-        raise ValueError(f"{source} gave NaN or infinite scores for {group.name!r}.")
-    return values
+from unitprune.methods.scoring import register_scorer
+from unitprune.methods.statistics import UnitStats
 
 
 def norm_score(kernel: Any, order: float = 2) -> np.ndarray:
@@ -114,3 +62,86 @@ def rs(stats: UnitStats) -> np.ndarray:
 def rand(stats: UnitStats) -> np.ndarray:
     """A seeded random number: the baseline."""
     return random_score(stats.live, stats.rng)
+
+
+@register_scorer
+def reconstruction(stats: UnitStats) -> np.ndarray:
+    """The error left after a refit, once a unit and all cheaper ones have gone.
+
+    Hassibi and Stork 1993, "Second Order Derivatives for Network Pruning: Optimal
+    Brain Surgeon", for whole units.
+    """
+    curve = stats.curve
+    # Equal errors, as of dead units, must not undo the order.
+    rising = curve.errors[1:] * (1 + 1e-12 * np.arange(stats.width))
+    return (rising + 1e-300 * np.arange(stats.width))[np.argsort(curve.order)]
+
+
+@register_scorer
+def group_magnitude(stats: UnitStats) -> np.ndarray:
+    """The sum of the squares of all weights that go with a unit.
+
+    Fang et al. 2023, "DepGraph: Towards Any Structural Pruning".
+    """
+    parts = [
+        *(kernel.T for kernel in stats.kernels),
+        *stats.norm_scales,
+        stats.outgoing,
+    ]
+    return np.sum([np.square(part).sum(axis=1) for part in parts], axis=0)
+
+
+@register_scorer
+def bn_scale(stats: UnitStats) -> np.ndarray:
+    """The mean size of a unit's batch-norm scales.
+
+    Liu et al. 2017, "Learning Efficient Convolutional Networks through Network
+    Slimming".
+    """
+    if not (scales := stats.norm_scales):
+        raise ValueError(
+            f"`bn_scale` needs a batch norm with a scale after {stats.name!r}. Exclude "
+            "that layer, or use another scorer."
+        )
+    return np.abs(np.concatenate(scales, axis=1)).mean(axis=1)
+
+
+@register_scorer
+def fpgm(stats: UnitStats) -> np.ndarray:
+    """The summed distance from a unit's incoming weights to the other units'.
+
+    He et al. 2019, "Filter Pruning via Geometric Median for Deep Convolutional
+    Neural Networks Acceleration".
+    """
+    filters = np.concatenate(stats.kernels).T
+    return scipy.spatial.distance.cdist(filters, filters[stats.live]).sum(axis=1)
+
+
+@register_scorer
+def lamp(stats: UnitStats) -> np.ndarray:
+    """A unit's squared weights, as a share of those of all units at least as large.
+
+    Lee et al. 2021, "Layer-adaptive Sparsity for the Magnitude-based Pruning".
+    """
+    sizes = group_magnitude(stats).astype(np.float64)
+    falling = np.argsort(-sizes, kind="stable")
+    return sizes / (np.cumsum(sizes[falling])[np.argsort(falling)] + 1e-300)
+
+
+@register_scorer
+def variance(stats: UnitStats) -> np.ndarray:
+    """The variance of a unit's activation.
+
+    Polyak and Wolf 2015, "Channel-level Acceleration of Deep Face Representations",
+    who take it of a channel's contribution to the next layer.
+    """
+    return stats.variance
+
+
+@register_scorer
+def gate_gradient(stats: UnitStats) -> np.ndarray:
+    """The mean squared gradient of an example's loss at a gate on the unit.
+
+    Molchanov et al. 2019, "Importance Estimation for Neural Network Pruning".
+    """
+    return stats.taylor.squared_rs

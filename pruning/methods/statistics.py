@@ -7,8 +7,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from unitprune.graph.structure import Group
-from unitprune.methods import masks
+from unitprune.graph.network import Node
+from unitprune.graph.structure import Group, Keep
+from unitprune.methods import covariance, elimination, masks, refit, repair
 from unitprune.methods.measure import Meter, Moments, Taylor
 
 
@@ -32,6 +33,49 @@ class Statistics:
     def taylor(self) -> dict[Group, Taylor]:
         """Each group's Taylor terms."""
         return self.meter.taylor(self.moments)
+
+    @functools.cached_property
+    def covariances(self) -> dict[Node, covariance.Covariance]:
+        """The covariance of what each consumer reads."""
+        structure = self.meter.structure
+        nodes = structure.consumers_of(self.groups)
+        return covariance.covariances(structure, self.meter.examples, nodes)
+
+    @functools.cached_property
+    def sensitivities(self) -> dict[Node, np.ndarray]:
+        """How much errors in each consumer's output matter."""
+        meter = self.meter
+        nodes = meter.structure.consumers_of(self.groups)
+        return covariance.sensitivities(
+            meter.structure, meter.examples, nodes, meter.outputs
+        )
+
+    def only(self, group: Group) -> "Statistics":
+        """Statistics of one group, unless the covariances of all are there already."""
+        if "covariances" in vars(self):
+            return self
+        return Statistics(self.meter, [group], self.seed)
+
+    def curve(self, group: Group, order: np.ndarray | None = None) -> elimination.Curve:
+        """The error after a refit, as units go in `order` or else in the best one."""
+        masked = np.flatnonzero(~self.keep[group.ids])
+        first = masked if order is None else np.concatenate([masked, order])
+        return elimination.eliminate(
+            self.meter.structure, group, self.covariances, self.sensitivities, first
+        )
+
+    def repair(self, name: str, keep: Keep) -> repair.Repair:
+        """The repair of this name, for the live units that `keep` leaves out."""
+        structure, removed = self.meter.structure, self.keep & ~keep
+        cut = [group for group in self.groups if removed[group.ids].any()]
+        if name == "none" or not cut:
+            return repair.Repair({}, {})
+        if name == "mean":
+            return repair.mean_repair(
+                structure, {g: self.moments[g].mean for g in cut}, keep
+            )
+        nodes = structure.consumers_of(cut)
+        return refit.local_refit({node: self.covariances[node] for node in nodes}, keep)
 
     def means(self) -> dict[Group, np.ndarray]:
         """Each group's mean activations, [taps, units]."""
@@ -78,7 +122,7 @@ class UnitStats:
 
     @property
     def taylor(self) -> Taylor:
-        """The first-order terms `rs`, `abs_rs`, `mrs` and `abs_mrs`."""
+        """The first-order terms `rs`, `abs_rs`, `mrs`, `abs_mrs` and `squared_rs`."""
         return self._statistics.taylor[self._group]
 
     @property
@@ -90,6 +134,27 @@ class UnitStats:
     def outgoing(self) -> np.ndarray:
         """The weights that read each unit, in all consumers, [units, outputs]."""
         return np.concatenate(self._rows(self._structure.consumers, -2), axis=1)
+
+    @property
+    def norm_scales(self) -> list[np.ndarray]:
+        """The gamma of each batch norm that the units pass, [units, places] each."""
+        structure = self._structure
+        norms = (facts.norm for facts in structure.facts.values() if facts.norm)
+        weights = {
+            id(n.gamma): structure.weights[id(n.gamma)]
+            for n in norms
+            if n.gamma is not None
+        }
+        return [
+            _by_unit(weight.variable, 0, weight.axes[0], self._group)
+            for weight in weights.values()
+            if self._group.holds(np.asarray(weight.axes[0])).any()
+        ]
+
+    @property
+    def curve(self) -> elimination.Curve:
+        """The best order for a refit, and the error that is left at each step."""
+        return self._statistics.curve(self._group)
 
     def _rows(self, calls: Any, axis: int) -> list[np.ndarray]:
         linears = map(self._structure.linear, calls[self._group])

@@ -1,6 +1,7 @@
-"""Loss and accuracy: of a model as it is, and as it would be after a cut."""
+"""Loss and accuracy as they would be after a cut, with no change to the model."""
 
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -8,47 +9,16 @@ import numpy as np
 
 from unitprune.graph import backend
 from unitprune.graph.backend import Tensor
-from unitprune.graph.examples import Chunk, Examples
-from unitprune.graph.flow import along
+from unitprune.graph.examples import Examples
 from unitprune.graph.network import Node
 from unitprune.graph.structure import Group, Keep, Structure
-from unitprune.methods import masks, repair
+from unitprune.methods import refit, repair
+from unitprune.methods.evaluation import require_finite
 from unitprune.methods.objective import Objective
+from unitprune.methods.statistics import Statistics
 
-
-class Evaluator:
-    """Evaluates a model with the weights it has at the time. It compiles once."""
-
-    def __init__(self, structure: Structure, objective: Objective) -> None:
-        network = structure.network
-        self._size, self._objective = network.chunk_size(), objective
-
-        def totals(batch: Any) -> Tensor:
-            inputs, labels = batch
-            outputs = network.run(network.feed(inputs), network.outputs)
-            return objective.totals(labels, outputs)
-
-        self._totals = backend.compiled(totals)
-
-    def __call__(self, examples: Examples) -> tuple[float, float]:
-        """The loss and the accuracy, each a mean over the examples."""
-        count, totals = 0, np.zeros(2)
-        for chunk in examples.chunks(self._size, "evaluating"):
-            found = self._totals((chunk.inputs, self._objective.labels(chunk)))
-            totals += keras.ops.convert_to_numpy(found)
-            count += chunk.size
-        loss, accuracy = require_finite(totals / count).tolist()
-        return loss, accuracy
-
-
-def require_finite(figures: np.ndarray) -> np.ndarray:
-    """Refuses a loss that is NaN or infinite."""
-    if not np.isfinite(figures).all():
-        raise ValueError(
-            "The loss is not finite. Check the model's weights and the data for NaN "
-            "and infinity; if training led here, lower `lr`."
-        )
-    return figures
+# Refitted kernels that are held at once. More take another pass over the data.
+_KERNEL_BYTES = 512 * 2**20
 
 
 class Ladder(NamedTuple):
@@ -56,179 +26,227 @@ class Ladder(NamedTuple):
 
     Attributes:
         cuts: The units that stay. Each cut removes all that the last one did.
-        repairs: For each repair, the groups' means, or None for no repair.
+        repairs: The names of the repairs.
     """
 
     cuts: Sequence[Keep]
-    repairs: Sequence[repair.Means | None]
+    repairs: Sequence[str]
 
 
 class _Rung(NamedTuple):
-    """The arguments of the compiled functions for one cut."""
+    """One cut with the repairs that leave kernels alone, as compiled arguments.
+
+    `totals` has a view [sets, 2] of the results for each entry of `shifts`.
+    """
 
     dropped: Any
     lives: list[Tensor]
     shifts: list[list[Tensor]]
+    totals: list[np.ndarray]
+
+
+class _Refitted(NamedTuple):
+    """One cut with new kernels, and a view [sets, 2] of its results."""
+
+    kernels: list[Tensor]
+    shifts: list[Tensor]
+    totals: np.ndarray
 
 
 class Trials:
-    """Evaluates cuts of some groups without changing the model.
+    """Evaluates cuts of some groups.
 
     For each chunk of examples, what comes before the groups' consumers runs once.
-    The first consumers run once too: a deeper cut subtracts from their products
-    only what its further units gave. Only the layers after them run for every
-    cut. Memory is that of one chunk, however much data there is.
+    Unless they are refitted, the first consumers run once too: a deeper cut
+    subtracts from their products only what its further units gave. Only the layers
+    after them run for every cut. Memory does not grow with the data.
     """
 
     def __init__(
         self, structure: Structure, groups: Iterable[Group], objective: Objective
     ) -> None:
         self._structure, self._objective = structure, objective
-        network = structure.network
         self._consumers = structure.consumers_of(groups)
-        changing = network.downstream(self._consumers)
-        self._first = [
-            node
-            for node in self._consumers
-            if network.makers[node.inputs[0]] not in changing
-        ]
+        self._cached = structure.network.unchanged(self._consumers)
+        self._first = [n for n in self._consumers if n.inputs[0] in self._cached]
         self._later = [node for node in self._consumers if node not in self._first]
-        read = {t for node in changing - set(self._first) for t in node.inputs}
-        self._cached = sorted(
-            t
-            for t in {*read, *network.outputs}
-            if network.makers.get(t) not in changing
-        )
         self._start = backend.compiled(self._run_start)
         self._drop = backend.compiled(self._run_drop)
         self._finish = backend.compiled(self._run_finish)
+        self._refitted = backend.compiled(self._run_refitted)
 
     def evaluate(
         self,
+        statistics: Statistics,
         sets: Sequence[Examples],
         ladders: Sequence[Ladder],
-        on_examples: Callable[[int], None] = lambda count: None,
+        on_examples: Callable[[float], None] = lambda count: None,
     ) -> list[np.ndarray]:
         """For each ladder, the loss and accuracy as [sets, cuts, repairs, 2].
 
         `on_examples` is told of each number of examples that are done.
         """
-        rungs = [self._rungs(ladder) for ladder in ladders]
-        counts = np.zeros((len(sets), 1, 1, 1))
         totals = [
             np.zeros((len(sets), len(x.cuts), len(x.repairs), 2)) for x in ladders
         ]
-        for index, examples in enumerate(sets):
-            for chunk in examples.chunks(self._structure.network.chunk_size()):
-                self._add_chunk(chunk, rungs, [total[index] for total in totals])
-                counts[index] += chunk.size
-                on_examples(chunk.size)
-        return [require_finite(total / counts) for total in totals]
+        rungs = [
+            self._rungs(statistics, *pair) for pair in zip(ladders, totals, strict=True)
+        ]
+        refits = self._refits(statistics, ladders, totals)
+        size = sum(
+            4 * np.prod(self._structure.linear(n).kernel.shape) for n in self._consumers
+        )
+        at_once = max(1, _KERNEL_BYTES // int(size))
+        count = sum(len(x.cuts) for x in ladders if "refit" in x.repairs)
+        passes = max(1, -(-count // at_once))
+        for number in range(passes):
+            refitted = list(itertools.islice(refits, at_once))
+            for index, examples in enumerate(sets):
+                for chunk in examples.chunks(self._structure.network.chunk_size()):
+                    labels = _tensors(self._objective.labels(chunk))
+                    self._add(
+                        index, chunk.inputs, labels, [] if number else rungs, refitted
+                    )
+                    on_examples(chunk.size / passes)
+        sizes = np.reshape([examples.size() for examples in sets], (-1, 1, 1, 1))
+        return [require_finite(total / sizes) for total in totals]
 
-    def _add_chunk(
-        self, chunk: Chunk, ladders: list[list[_Rung]], totals: list[np.ndarray]
+    def _add(
+        self,
+        index: int,
+        inputs: list[np.ndarray],
+        labels: Any,
+        ladders: list[list[_Rung]],
+        refitted: list[_Refitted],
     ) -> None:
-        labels = _tensors(self._objective.labels(chunk))
-        cached, sources, whole = self._start(chunk.inputs)
-        for rungs, total in zip(ladders, totals, strict=True):
+        """Adds one chunk of set number `index` to the totals."""
+        cached, whole = self._start(inputs)
+        for rungs in ladders:
             products = whole
-            for rung, row in zip(rungs, total, strict=True):
+            for rung in rungs:
                 if rung.dropped:
-                    products = self._drop((sources, products), rung.dropped)
+                    products = self._drop((cached, products), rung.dropped)
                 found = self._finish(
                     (cached, products, labels), rung.lives, rung.shifts
                 )
-                row += keras.ops.convert_to_numpy(found)
+                for total, each in zip(rung.totals, found, strict=True):
+                    total[index] += keras.ops.convert_to_numpy(each)
+        for cut in refitted:
+            found = self._refitted((cached, labels), cut.kernels, cut.shifts)
+            cut.totals[index] += keras.ops.convert_to_numpy(found)
 
-    def _rungs(self, ladder: Ladder) -> list[_Rung]:
-        structure, cuts = self._structure, np.array(ladder.cuts)
-        before = masks.current(structure)
+    def _rungs(
+        self, statistics: Statistics, ladder: Ladder, totals: np.ndarray
+    ) -> list[_Rung]:
+        columns = [i for i, name in enumerate(ladder.repairs) if name != "refit"]
+        cuts, before, ids = (
+            np.array(ladder.cuts),
+            statistics.keep,
+            self._structure.input_ids,
+        )
         steps = np.concatenate([before[None], cuts[:-1]]) & ~cuts
-        dropped = [_places(steps[:, self._ids(node)]) for node in self._first]
-        shifts = [
-            repair.mean_shifts(structure, means, before & ~cuts) if means else {}
-            for means in ladder.repairs
-        ]
-
-        def shift(found: dict[Node, np.ndarray], node: Node, index: int) -> np.ndarray:
-            kernel = structure.linear(node).kernel
-            values = found[node][index] if node in found else np.zeros(kernel.shape[-1])
-            return values.astype(kernel.dtype)
-
-        return [
-            _Rung(
-                _tensors([each[i] for each in dropped] if steps[i].any() else []),
-                _tensors([cuts[i, self._ids(node)] for node in self._later]),
-                _tensors([[shift(s, n, i) for n in self._consumers] for s in shifts]),
-            )
-            for i in range(len(cuts))
-        ]
-
-    def _ids(self, consumer: Node) -> np.ndarray:
-        return self._structure.units[consumer.inputs[0]].ids
-
-    def _run_start(self, inputs: list[Tensor]) -> Any:
-        """The unchanging tensors, and the first consumers' inputs and products."""
-        network = self._structure.network
-        wanted = [node.inputs[0] for node in self._first]
-        values = network.run(network.feed(inputs), [*wanted, *self._cached])
-        linears = map(self._structure.linear, self._first)
-        sources = values[: len(wanted)]
-        products = [x.apply(source) for x, source in zip(linears, sources, strict=True)]
-        return values[len(wanted) :], sources, products
-
-    def _run_drop(self, batch: Any, dropped: Any) -> list[Tensor]:
-        """Takes from each product what the input channels in `dropped` gave."""
-        (sources, products), results = batch, []
-        for node, x, product, places in zip(
-            self._first, sources, products, dropped, strict=True
-        ):
-            linear, safe = self._structure.linear(node), keras.ops.maximum(places, 0)
-            rows = keras.ops.take(linear.kernel, safe, axis=-2)
-            rows = rows * keras.ops.cast(places >= 0, rows.dtype)[:, None]
-            results.append(
-                product - linear.apply(keras.ops.take(x, safe, linear.axis), rows)
-            )
-        return results
-
-    def _run_finish(self, batch: Any, lives: Any, shifts: Any) -> Tensor:
-        """The sums of loss and accuracy for each repair, [repairs, 2]."""
-        cached, products, labels = batch
-        known = dict(zip(self._cached, cached, strict=True))
-        return keras.ops.stack(
-            [
-                self._objective.totals(
-                    labels, self._outputs(known, products, lives, each)
+        dropped = [_places(steps[:, ids(node)]) for node in self._first]
+        means: dict[Node, np.ndarray] = {}
+        if "mean" in ladder.repairs:
+            cut = {
+                g: m for g, m in statistics.means().items() if not cuts[-1, g.ids].all()
+            }
+            means = repair.mean_shifts(self._structure, cut, before & ~cuts)
+        rungs = []
+        for i in range(len(cuts) if columns else 0):
+            shifts = {"none": {}, "mean": {node: x[i] for node, x in means.items()}}
+            rungs.append(
+                _Rung(
+                    _tensors([each[i] for each in dropped] if steps[i].any() else []),
+                    _tensors([cuts[i, ids(node)] for node in self._later]),
+                    [
+                        self._shifts(shifts[ladder.repairs[column]])
+                        for column in columns
+                    ],
+                    [totals[:, i, column] for column in columns],
                 )
-                for each in shifts
+            )
+        return rungs
+
+    def _refits(
+        self,
+        statistics: Statistics,
+        ladders: Sequence[Ladder],
+        totals: list[np.ndarray],
+    ) -> Iterator[_Refitted]:
+        linear = self._structure.linear
+        for ladder, total in zip(ladders, totals, strict=True):
+            for index, keep in enumerate(
+                ladder.cuts if "refit" in ladder.repairs else ()
+            ):
+                kernels, shifts = statistics.repair("refit", keep)
+                yield _Refitted(
+                    _tensors(
+                        [kernels.get(n, linear(n).kernel) for n in self._consumers]
+                    ),
+                    self._shifts(shifts),
+                    total[:, index, ladder.repairs.index("refit")],
+                )
+
+    def _shifts(self, known: Any) -> list[Tensor]:
+        """A shift for every consumer: zero where none is known."""
+        kernels = {
+            node: self._structure.linear(node).kernel for node in self._consumers
+        }
+        return _tensors(
+            [
+                np.asarray(known.get(n, np.zeros(k.shape[-1])), k.dtype)
+                for n, k in kernels.items()
             ]
         )
 
-    def _outputs(
-        self, known: Any, products: Any, lives: Any, shifts: Any
-    ) -> list[Tensor]:
-        structure, network = self._structure, self._structure.network
-        live = dict(zip(self._later, lives, strict=True))
-        shift = dict(zip(self._consumers, shifts, strict=True))
+    def _run_start(self, inputs: list[Tensor]) -> Any:
+        """The unchanging tensors, and the first consumers' products."""
+        network = self._structure.network
+        cached = network.run(network.feed(inputs), self._cached)
+        known = dict(zip(self._cached, cached, strict=True))
+        return known, [
+            self._structure.linear(n).apply(known[n.inputs[0]]) for n in self._first
+        ]
 
-        def complete(node: Node, product: Tensor) -> Tensor:
-            linear, dtype = structure.linear(node), network.specs[node.outputs[0]].dtype
-            total = keras.ops.cast(linear.add_bias(product, shift[node]), dtype)
-            return linear.activation(total)
+    def _run_drop(self, batch: Any, dropped: Any) -> list[Tensor]:
+        """Takes from each product what the input channels in `dropped` gave."""
+        (known, products), results = batch, []
+        for node, product, places in zip(self._first, products, dropped, strict=True):
+            linear, safe = self._structure.linear(node), keras.ops.maximum(places, 0)
+            rows = keras.ops.take(linear.kernel, safe, axis=-2)
+            rows = rows * keras.ops.cast(places >= 0, rows.dtype)[:, None]
+            x = keras.ops.take(known[node.inputs[0]], safe, linear.axis)
+            results.append(product - linear.apply(x, rows))
+        return results
 
-        def call(node: Node, xs: list[Tensor]) -> list[Tensor]:
-            if node not in live:
-                return node(xs)
-            linear = structure.linear(node)
-            rows = keras.ops.cast(live[node], linear.kernel.dtype)
-            kernel = linear.kernel.value * along(rows, -2, len(linear.kernel.shape))
-            return [complete(node, linear.apply(xs[0], kernel))]
+    def _run_finish(self, batch: Any, lives: Any, shifts: Any) -> list[Tensor]:
+        """For each repair, the sums of loss and accuracy."""
+        structure, (known, products, labels), kernels = self._structure, batch, {}
+        for node, live in zip(self._later, lives, strict=True):
+            kernel = structure.linear(node).kernel
+            kernels[node] = kernel.value * keras.ops.cast(live, kernel.dtype)[:, None]
+        found = []
+        for each in shifts:
+            shift, given = dict(zip(self._consumers, each, strict=True)), dict(known)
+            for node, product in zip(self._first, products, strict=True):
+                linear, tensor = structure.linear(node), node.outputs[0]
+                total = linear.add_bias(product, shift[node])
+                given[tensor] = linear.activate(
+                    total, structure.network.specs[tensor].dtype
+                )
+            outputs = refit.run_repaired(structure, given, kernels, shift)
+            found.append(self._objective.totals(labels, outputs))
+        return found
 
-        first = {
-            node.outputs[0]: complete(node, product)
-            for node, product in zip(self._first, products, strict=True)
-        }
-        return network.run({**known, **first}, network.outputs, call)
+    def _run_refitted(self, batch: Any, kernels: Any, shifts: Any) -> Tensor:
+        known, labels = batch
+        by_node = (
+            dict(zip(self._consumers, x, strict=True)) for x in (kernels, shifts)
+        )
+        return self._objective.totals(
+            labels, refit.run_repaired(self._structure, known, *by_node)
+        )
 
 
 def _places(flags: np.ndarray) -> np.ndarray:

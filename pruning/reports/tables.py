@@ -5,6 +5,8 @@ from typing import Any
 
 import tabulate
 
+RATIO_HEADERS = ("Before", "After", "Ratio")
+
 
 def table(headers: Sequence[str], rows: Sequence[Sequence[Any]], left: int = 1) -> str:
     """Lays out rows. The first `left` columns align left, and the others right."""
@@ -16,18 +18,12 @@ def table(headers: Sequence[str], rows: Sequence[Sequence[Any]], left: int = 1) 
     )
 
 
-def before_and_after(before: Mapping[str, float], after: Mapping[str, float]) -> str:
-    """Two models' figures side by side, with the ratio of each pair."""
-    rows = [
-        (
-            name,
-            _number(old),
-            _number(after[name]),
-            f"{after[name] / old:.2f}" if old else "",
-        )
-        for name, old in before.items()
+def ratio_rows(pairs: Mapping[str, tuple[float, float]]) -> list[list[str]]:
+    """For each name, a row with its figure before and after, and their ratio."""
+    return [
+        [name, _number(old), _number(new), f"{new / old:.2f}" if old else ""]
+        for name, (old, new) in pairs.items()
     ]
-    return table(("", "Before", "After", "Ratio"), rows)
 
 
 def _number(value: float) -> str:

@@ -34,7 +34,7 @@ def test_demo_and_plot(tmp_path):
     rows = {line[0]: line for line in lines}
     model = keras.saving.load_model(tmp_path / rows["Model:"][1])
     assert rows["Parameters"][2] == f"{model.count_params():,}"
-    assert float(rows["Test"][-2]) > 95 and float(rows["MACs"][-1]) < 0.5
+    assert float(rows["Validation"][-2]) > 0.95 and float(rows["MACs"][-1]) < 0.5
     assert (tmp_path / rows["Plot:"][1]).read_bytes().startswith(b"\x89PNG")
     execute(
         [*UNITPRUNE, "plot", "unitprune-demo", "--output=a.pdf"],
@@ -110,7 +110,9 @@ def test_errors_have_no_traceback(tmp_path, name, bindings, config, message):
 
 
 def test_plot_without_results(tmp_path):
-    assert_clear_error(execute([*UNITPRUNE, "plot", tmp_path]), "There is no sweep.csv")
+    assert_clear_error(
+        execute([*UNITPRUNE, "plot", tmp_path]), "There is no sweep.csv or compare.csv"
+    )
 
 
 def test_a_second_process_is_refused_before_tensorflow_starts(tmp_path):
@@ -121,3 +123,46 @@ def test_a_second_process_is_refused_before_tensorflow_starts(tmp_path):
 
     assert_clear_error(done, "is in use by another process")
     assert " tensorflow\n" not in done.stderr
+
+
+def test_prune_then_export(digits_run, tmp_path):
+    prune = [
+        *UNITPRUNE,
+        "prune",
+        digits_run / "model.keras",
+        "--data=digits",
+        "--keep_macs=0.3",
+    ]
+    prune += [
+        "--output=small.keras",
+        "--report=r.html",
+        "--plan=p.json",
+        "--exclude=conv_1",
+    ]
+
+    done = execute([*prune, "--validation_data=digits"], cwd=tmp_path)
+
+    assert done.returncode == 0, done.stderr
+    assert "is taken as logits" in done.stdout and "Validation accuracy" in done.stdout
+    small = keras.saving.load_model(tmp_path / "small.keras")
+    assert small.get_layer("conv_1").filters == 32
+    assert small.get_layer("conv_2").filters == len(
+        Plan.load(tmp_path / "p.json").keep["conv_2"]
+    )
+    before = stand_ins.contents(tmp_path)
+    assert_clear_error(execute(prune, cwd=tmp_path), "pass --overwrite")
+    assert stand_ins.contents(tmp_path) == before
+
+    export = [
+        *UNITPRUNE,
+        "export",
+        "small.keras",
+        "--output=m.tflite",
+        "--int8",
+        "--data=digits",
+    ]
+    done = execute(export, cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert (tmp_path / "m.tflite").stat().st_size < (
+        tmp_path / "small.keras"
+    ).stat().st_size / 2

@@ -6,9 +6,16 @@ import gin
 import pytest
 
 from unitprune.cli import config
-from unitprune.experiments import eval_layer, global_prune, prune_all_layers, train
+from unitprune.experiments import (
+    compare,
+    eval_layer,
+    global_prune,
+    prune_all_layers,
+    train,
+)
 
 FUNCTIONS = {
+    "compare": compare.compare_methods,
     "train": train.train_model,
     "eval_layer": eval_layer.prune_layer_and_eval,
     "prune_all_layers": prune_all_layers.prune_and_finetune_model,
@@ -51,5 +58,8 @@ def test_the_small_configs_run_one_after_the_other(tfds_dir, tmp_path):
     halved = run("prune_all_layers", n_finetune=1, epochs=5)
     trimmed = run("global_prune", n_units_target=2, n_finetune=1)
 
+    compared = run("compare", repairs=["mean"], budgets=[0.5], seeds=[8])
+
+    assert len(compared.read_text().splitlines()) == 1 + 7
     assert len(list(table.parent.glob("*.pickle"))) == 5 * 12
     assert halved.macs < trimmed.macs < full.macs == 6_044_416

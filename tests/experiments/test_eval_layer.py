@@ -15,11 +15,12 @@ from unitprune.models import model_load
 from unitprune.reports import sweep_table
 
 PICKLE = "100-conv_2-abs_mrs-True.pickle"
+METHODS = [("abs_mrs", True), ("rand", False), ("reconstruction", "refit")]
 
 
 def sweep(run, outdir, data=None, **settings):
     defaults = {
-        "pruning_methods": [("abs_mrs", True), ("rand", False)],
+        "pruning_methods": METHODS,
         "l_name": "conv_2",
         "n_exps": 4,
         "val_size": 100,
@@ -42,7 +43,7 @@ def test_counts():
     assert eval_layer.sweep_counts(100, 0.29, 2) == [0, 29]
 
 
-@pytest.mark.parametrize(("method", "is_bp"), [("abs_mrs", True), ("rand", False)])
+@pytest.mark.parametrize(("method", "is_bp"), METHODS)
 def test_each_point_is_what_pruning_a_fresh_copy_gives(
     digits_run, swept, method, is_bp
 ):
@@ -90,8 +91,8 @@ def test_further_layers_join_the_earlier_ones(digits_run, swept, tmp_path):
         [sweep(digits_run, folder, l_name=["conv_1", "dense_1"])]
     )
 
-    assert [p.layer for p in points[::8]] == ["conv_2", "conv_1", "dense_1"]
-    assert len(list(folder.glob("*.pickle"))) == 6
+    assert [p.layer for p in points[::12]] == ["conv_2", "conv_1", "dense_1"]
+    assert len(list(folder.glob("*.pickle"))) == 9
 
 
 @pytest.mark.parametrize(

@@ -113,6 +113,24 @@ def test_global_prune_resumes_to_the_same_run(digits_run, tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    ("run", "settings"),
+    [(by_layer, {}), (by_unit, {"n_units_target": 20, "n_finetune": 1})],
+)
+def test_refit_in_the_schedules(digits_run, tmp_path, run, settings):
+    ((x, _),) = data.get_datasets("digits")[3]
+    full = model_load.get_model(load_path=digits_run)(x)
+
+    def error(repair):
+        options = {"pruning_method": "rand", "repair": repair}
+        run(digits_run, tmp_path / repair, lr=0, pruner_options=options, **settings)
+        return np.square(
+            assert_shrunk_equals_masked(tmp_path / repair)(x) - full
+        ).mean()
+
+    assert error("refit") < 0.2 * error("mean")
+
+
 def test_the_regulariser_takes_from_the_costly_layer(digits_run, tmp_path):
     by_unit(digits_run, tmp_path, flop_regularizer=100)
 

@@ -53,7 +53,7 @@ def test_predicted_costs_equal_a_recount(name):
     keep = structure.keep_all()
     keep[[group.start + 1 for group in structure.groups if group.maskable]] = False
 
-    narrow = unitprune.analyze(shrink.shrink(structure, keep))
+    narrow = unitprune.analyze(shrink.shrink(structure, keep).model)
 
     assert costs.macs(structure, keep) == narrow.macs
     assert costs.params(structure, keep) == narrow.params

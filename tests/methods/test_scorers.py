@@ -44,7 +44,7 @@ def test_random_score_is_fresh_and_seeded():
 
 @pytest.mark.parametrize("chunk", [1, 2, 3, 4])
 def test_taylor_terms_by_hand_at_any_chunk_size(chunk, monkeypatch):
-    monkeypatch.setattr(Network, "chunk_size", lambda self: chunk)
+    monkeypatch.setattr(Network, "chunk_size", lambda self, **_: chunk)
     a = np.array([[1, 4, 0], [3, 4, 2], [5, 4, 0], [7, 4, 6]], "float32")
     g = np.array([[1, 1, 2], [-1, 2, 1], [2, 1, -1], [-1, 0, 1]], "float32")
     model = zoo.chain((3,), zoo.dense(np.eye(3), name="a"), zoo.dense(np.eye(3)))

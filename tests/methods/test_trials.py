@@ -6,10 +6,11 @@ from tests import zoo
 from unitprune import pruner
 from unitprune.graph import groups
 from unitprune.graph.network import Network
-from unitprune.methods import selection
+from unitprune.methods import selection, trials
+from unitprune.methods.evaluation import Evaluator
 from unitprune.methods.measure import Meter
 from unitprune.methods.statistics import Statistics
-from unitprune.methods.trials import Evaluator, Ladder, Trials
+from unitprune.methods.trials import Ladder, Trials
 
 
 def figures(model, x, y):
@@ -20,7 +21,7 @@ def figures(model, x, y):
 
 
 def test_a_short_last_chunk_is_weighted_by_its_examples(monkeypatch):
-    monkeypatch.setattr(Network, "chunk_size", lambda self: 5)
+    monkeypatch.setattr(Network, "chunk_size", lambda self, **_: 5)
     model = zoo.mlp()
     structure, examples = groups.open_model(model, zoo.batch(model))
 
@@ -32,13 +33,14 @@ def test_a_short_last_chunk_is_weighted_by_its_examples(monkeypatch):
 @pytest.mark.parametrize("name", zoo.MODELS)
 @pytest.mark.parametrize("together", [False, True], ids=["first group", "all groups"])
 def test_a_trial_equals_pruning_a_fresh_copy(name, together, monkeypatch):
-    monkeypatch.setattr(Network, "chunk_size", lambda self: 7)
+    monkeypatch.setattr(Network, "chunk_size", lambda self, **_: 7)
     model = zoo.MODELS[name]()
     data, weights = zoo.batch(model), model.get_weights()
     structure, examples = groups.open_model(model, data)
     chosen = [g for g in structure.groups if g.maskable][: None if together else 1]
     meter = Meter(structure, examples)
-    means = Statistics(meter, chosen, 0).means()
+    statistics = Statistics(meter, chosen, 0)
+    means = statistics.means()
     scores = {g.name: np.random.default_rng(0).random(g.width) for g in chosen}
     cuts = [structure.keep_all()] * 3
     for g in chosen:
@@ -47,8 +49,10 @@ def test_a_trial_equals_pruning_a_fresh_copy(name, together, monkeypatch):
             for c, k in zip(cuts, (0, 1, 3), strict=True)
         ]
 
-    trials = Trials(structure, chosen, meter.objective)
-    ((found,),) = trials.evaluate([examples], [Ladder(cuts, [None, means])])
+    runner = Trials(structure, chosen, meter.objective)
+    ((found,),) = runner.evaluate(
+        statistics, [examples], [Ladder(cuts, ["none", "mean"])]
+    )
 
     np.testing.assert_equal(model.get_weights(), weights)
     np.testing.assert_allclose(found[0], [figures(model, *data)] * 2, rtol=1e-4)
@@ -63,3 +67,26 @@ def test_a_trial_equals_pruning_a_fresh_copy(name, together, monkeypatch):
             np.testing.assert_allclose(
                 found[row, int(is_bp)], figures(copy, *data), rtol=1e-4
             )
+
+
+@pytest.mark.parametrize("name", zoo.MODELS)
+def test_a_refit_trial_equals_refitting_a_fresh_copy(name, monkeypatch):
+    monkeypatch.setattr(trials, "_KERNEL_BYTES", 1)
+    model = zoo.MODELS[name]()
+    data = zoo.batch(model)
+    structure, examples = groups.open_model(model, data)
+    group = next(g for g in structure.groups if g.maskable)
+    meter, scores = Meter(structure, examples), np.arange(group.width)
+    cuts = [
+        selection.without_lowest(structure.keep_all(), group, scores, k) for k in (0, 2)
+    ]
+
+    ((found,),) = Trials(structure, [group], meter.objective).evaluate(
+        Statistics(meter, [group], 0), [examples], [Ladder(cuts, ["refit", "none"])]
+    )
+
+    np.testing.assert_allclose(found[0], [figures(model, *data)] * 2, rtol=1e-4)
+    pruner.UnitPruner(model, data, lambda stats: scores, "refit").prune_layer(
+        group.name, 0, 2
+    )
+    np.testing.assert_allclose(found[1, 0], figures(model, *data), rtol=1e-4)

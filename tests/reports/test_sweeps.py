@@ -68,9 +68,11 @@ def test_names_stay_text(tmp_path, name):
 def test_mean_and_spread_over_seeds_and_files():
     sweeps = [curve([1, 2]) + curve([3, 4], seed=9), curve([2, 10], counts=(0, 8))]
 
-    (summary,) = plots.summarize(sweeps, "test_loss")["conv_1"].values()
+    (summary,) = plots.summarize(plots.sweep_marks(sweeps, "test"), "loss")[
+        "conv_1"
+    ].values()
 
-    assert summary.runs == 3 and summary.fractions.tolist() == [0, 0.5, 0.8]
+    assert summary.runs == 3 and summary.x.tolist() == [0, 0.5, 0.8]
     assert summary.mean == pytest.approx([2, 13 / 3, 10])
     assert summary.spread == pytest.approx([np.std([1, 3, 2]), np.std([2, 4, 7]), 0])
 

@@ -25,6 +25,10 @@ _OPS = {f"ops.{n.title().replace('_', '')}": n for n in (*_ELEMENTWISE, *_MIXING
 
 def _name(function: Any) -> str | None:
     """The name of a library's own activation. A user's function could do anything."""
+    if type(function) is keras.layers.ReLU and (
+        function.negative_slope or function.threshold
+    ):
+        return "leaky_relu"  # Whatever it is, it does not turn off at zero.
     if type(function) in _LAYERS:
         return _LAYERS[type(function)]
     library = str(getattr(function, "__module__", "")).partition(".")[0]

@@ -2,7 +2,7 @@
 
 import keras
 
-from unitprune.graph.flow import Flow, Offset, Role
+from unitprune.graph.flow import Flow, Norm, Offset, Role
 from unitprune.graph.rules.registry import rule
 
 
@@ -17,4 +17,7 @@ def batch_norm(layer: keras.layers.BatchNormalization, flow: Flow) -> None:
     flow.weight(layer.beta, units)
     flow.weight(layer.moving_mean, units, masked=False)
     flow.weight(layer.moving_variance, units, masked=False)
+    flow.facts.norm = Norm(
+        layer.moving_mean, layer.moving_variance, layer.gamma, layer.beta, layer.epsilon
+    )
     flow.facts.offset = Offset(layer.moving_mean, layer.axis, -1)

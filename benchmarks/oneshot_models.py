@@ -1,0 +1,58 @@
+"""The models and images of the one-shot benchmark.
+
+The data folder holds `cifar10/train/<class>/` and `cifar10/test/<class>/`, and
+`imagenet/calibration/` and `imagenet/evaluation/` (one image of each class, in the
+order of the labels). The ImageNet models need keras-hub, and so Keras 3.15.
+"""
+
+import pathlib
+from typing import NamedTuple
+
+import keras
+import numpy as np
+from PIL import Image
+
+from unitprune.data.scaling import SCALINGS
+
+CALIBRATION_SIZE = 1000
+BUDGETS = {"resnet56": (0.5, 0.4), "resnet18": (0.667, 0.5), "resnet50": (0.667, 0.5)}
+
+
+class Case(NamedTuple):
+    """A trained model, images to fit on, and labelled images to evaluate on."""
+
+    model: keras.Model
+    calibration: np.ndarray
+    images: np.ndarray
+    labels: np.ndarray
+
+
+def _read(paths: list[pathlib.Path], scaling: str) -> np.ndarray:
+    def one(path: pathlib.Path) -> np.ndarray:
+        return SCALINGS[scaling](
+            np.asarray(Image.open(path).convert("RGB"), np.float32)
+        )
+
+    return np.stack(list(map(one, paths)))
+
+
+def load(name: str, data: pathlib.Path, resnet56: pathlib.Path) -> Case:
+    """One of `BUDGETS`."""
+    if name == "resnet56":
+        train, test = (sorted(data.glob(f"cifar10/{x}/*/*")) for x in ("train", "test"))
+        chosen = np.random.default_rng(0).permutation(len(train))[:CALIBRATION_SIZE]
+        return Case(
+            keras.saving.load_model(resnet56, compile=False),
+            _read([train[index] for index in chosen], "symmetric"),
+            _read(test, "symmetric"),
+            np.unique([path.parent.name for path in test], return_inverse=True)[1],
+        )
+    import keras_hub
+
+    preset = f"hf://timm/{name}.a1_in1k"
+    calibration, evaluation = (
+        _read(sorted(data.glob(f"imagenet/{x}/*")), "imagenet")
+        for x in ("calibration", "evaluation")
+    )
+    model = keras_hub.models.ImageClassifier.from_preset(preset, preprocessor=None)
+    return Case(model, calibration, evaluation, np.arange(len(evaluation)))

@@ -1,0 +1,37 @@
+"""`unitprune export`."""
+
+import argparse
+import os
+from typing import Any
+
+from unitprune.cli import model_flags, startup
+
+
+def add_commands(commands: Any) -> None:
+    """Adds the command to the parser."""
+    summary = "Write a model as LiteRT, ONNX or SavedModel, and check its outputs."
+    parser = commands.add_parser("export", help=summary, description=summary)
+    model_flags.add(
+        parser, "A .tflite file, an .onnx file, or a folder.", needs_data=False
+    )
+    parser.add_argument(
+        "--format",
+        choices=("litert", "onnx", "saved_model"),
+        help="If the name of --output does not tell.",
+    )
+    parser.add_argument(
+        "--int8", action="store_true", help="8-bit LiteRT, calibrated on --data."
+    )
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> object:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    reader = model_flags.open_reader(args)
+    from unitprune import exporting
+
+    data = args.data and reader.examples(args.data)
+    with startup.quietly():
+        return exporting.export(
+            reader.model, args.output, args.format, data, args.int8, args.overwrite
+        )

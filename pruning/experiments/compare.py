@@ -1,0 +1,206 @@
+"""`unitprune compare`."""
+
+import dataclasses
+import itertools
+import pathlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gin
+
+from unitprune import checks, files, progress
+from unitprune.experiments import outdir as outdirs
+from unitprune.experiments import provenance
+from unitprune.experiments.subject import PYTHON_ONLY, Options, Subject, prepare
+from unitprune.methods import assessment, distance, planner, scoring
+from unitprune.methods.budget import Budget, free_groups, read_shares
+from unitprune.methods.evaluation import Evaluator
+from unitprune.methods.repair import repair_name
+from unitprune.reports import compare_table, records
+from unitprune.reports.compare_table import Row
+
+_VERSION = 1
+
+# Each with the allocation of its paper. `bn_scale` needs batch norm in every group.
+DEFAULT_SCORERS = (
+    ("reconstruction", "measured"),
+    ("group_magnitude", "uniform"),
+    ("fpgm", "uniform"),
+    ("lamp", "global"),
+    ("variance", "uniform"),
+    ("gate_gradient", "global"),
+    ("rand", "uniform"),
+)
+
+Method = tuple[scoring.Scorer, str]
+
+
+@gin.configurable(denylist=PYTHON_ONLY)
+def compare_methods(
+    model_dir: files.PathLike = gin.REQUIRED,
+    scorers: Sequence[Any] = DEFAULT_SCORERS,
+    repairs: Sequence[str | bool] = ("none", "mean", "refit"),
+    budgets: Sequence[float] = (0.75, 0.5, 0.25),
+    seeds: Sequence[int] = (8, 9, 10),
+    dataset_name: str | None = None,
+    exclude: Sequence[str] = (),
+    round_to: int | None = None,
+    *,
+    outdir: files.PathLike,
+    data_options: Options = None,
+    model_options: Options = None,
+) -> pathlib.Path:
+    """Prunes a model to equal MACs with every scorer, repair, budget and seed.
+
+    Each model is fitted on `subset_val`, and measured on `subset_test` with no
+    fine-tuning.
+
+    Args:
+        model_dir: A run folder, one checkpoint in it, or a .keras file.
+        scorers: Scorers, or `(scorer, allocation)` pairs. Alone, a scorer gets
+            the allocation "measured".
+        repairs: Of "none", "mean" and "refit".
+        budgets: Shares of the MACs that remain.
+        seeds: Each drives the scoring subset and `rand`.
+        dataset_name: None means the run folder's own, or else cifar10.
+        exclude: Layers that keep their width.
+        round_to: As for `prune`.
+        outdir: The folder for the results. Those that it has are not made again.
+        data_options: Arguments of `get_datasets`, in place of gin bindings.
+        model_options: Arguments of `get_model`, likewise.
+
+    Returns:
+        The path of `compare.csv`.
+    """
+    checks.paths(model_dir=model_dir)
+    checks.lists(scorers=scorers, repairs=repairs, seeds=seeds)
+    methods, shares = _read_scorers(scorers), read_shares("budgets", budgets)
+    cases = list(itertools.product(methods, shares, map(repair_name, repairs)))
+    for seed in seeds:
+        checks.seed(seed)
+    with outdirs.claimed(outdir) as folder:
+        store = _Store(folder)
+        with progress.Progress("compare", len(cases) * len(seeds), "model") as bar:
+            for seed in seeds:
+                subject = prepare(
+                    dataset_name, model_dir, seed, data_options, model_options
+                )
+                trial = _Trial(subject, exclude, round_to, shares)
+                store.require(trial.settings(methods))
+                outdirs.write_config(folder)
+                for (scorer, allocation), share, repair in cases:
+                    key = scoring.scorer_name(scorer), allocation, repair, share, seed
+                    if key not in store.rows:
+                        figures = trial.run(scorer, allocation, repair, share)
+                        store.rows[key] = Row(*key, *figures)
+                        store.save()
+                    bar.advance()
+        store.save()
+        return folder / compare_table.FILE
+
+
+def _read_scorers(entries: Sequence[Any]) -> list[Method]:
+    listed = [x if isinstance(x, list | tuple) else (x, "measured") for x in entries]
+    pairs = checks.pairs("scorers", listed, "[('lamp', 'global')]")
+    for _, allocation in pairs:
+        planner.check_allocation(allocation)
+    found = scoring.distinct_scorers("scorers", [scorer for scorer, _ in pairs])
+    return [(scorer, pair[1]) for scorer, pair in zip(found, pairs, strict=True)]
+
+
+class _Trial:
+    """One seed's analysis, which serves all its methods."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        exclude: Sequence[str],
+        round_to: int | None,
+        shares: list[float],
+    ) -> None:
+        self._options = {"exclude": exclude, "round_to": round_to}
+        self._subject = subject = subject.with_biases(
+            free_groups(subject.structure, exclude)
+        )
+        structure, examples = subject.structure, subject.examples["subset_val"]
+        groups = free_groups(structure, exclude)
+        self._budget = Budget(structure, groups, "macs", round_to)
+        for share in shares:
+            self._budget.limit(share)
+        (sample,) = examples.chunks(examples.size())
+        outputs = distance.find_outputs(structure, examples)
+        seed = subject.datasets.sampling.seed
+        self._planner = planner.Planner(structure, groups, sample, outputs, seed)
+
+    def settings(self, methods: list[Method]) -> dict[str, Any]:
+        datasets = self._subject.datasets
+        settings = {
+            **self._options,
+            "val_size": datasets.sampling.val_size,
+            "eval_size": datasets.sampling.eval_size,
+            "scaling": datasets.info.scaling,
+            "image_size": datasets.info.image_shape[0],
+            "the data": datasets.fingerprint(),
+            **self._subject.model_settings(),
+        }
+        for scorer, _ in methods:
+            settings[f"the code of {scoring.scorer_name(scorer)}"] = (
+                provenance.scorer_code(scorer)
+            )
+        return provenance.plain(settings)
+
+    def run(
+        self, scorer: scoring.Scorer, allocation: str, repair: str, share: float
+    ) -> tuple[int, int, float, float]:
+        """The pruned model's MACs, parameters, test loss and test accuracy."""
+        keep = self._planner.choose(self._budget, share, scorer, allocation)
+        narrow = self._planner.cut(keep, repair)
+        evaluate = Evaluator(narrow, self._subject.meter.objective)
+        return *assessment.sizes(narrow), *evaluate(
+            self._subject.examples["subset_test"]
+        )
+
+
+class _Store:
+    """`compare.json`, and the CSV that is made from it."""
+
+    def __init__(self, folder: pathlib.Path) -> None:
+        self._folder, self._path = folder, folder / outdirs.COMPARE_RECORD
+        outdirs.refuse_other_kinds(folder, outdirs.COMPARE_RECORD)
+        self.rows: dict[tuple[Any, ...], Row] = {}
+        self._made_from: dict[str, Any] = {}
+        if not self._path.exists():
+            outdirs.refuse_results(
+                folder, [compare_table.FILE], f"but no {self._path.name}"
+            )
+            return
+        content = files.from_json(
+            self._path.read_bytes(), _VERSION, ("made_from", "rows"), self._path
+        )
+        try:
+            self._made_from = dict(content["made_from"])
+            rows = [Row(**row) for row in content["rows"]]
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{self._path} is damaged: {error}.") from None
+        self.rows = {dataclasses.astuple(row)[:5]: row for row in rows}
+
+    def require(self, settings: Mapping[str, Any]) -> None:
+        """Refuses to mix results that were made from different things."""
+        stored = {
+            key: self._made_from.get(key, value) for key, value in settings.items()
+        }
+        if changes := provenance.differences(stored, settings):
+            raise ValueError(
+                f"{self._folder} holds another comparison: {changes}. Use another "
+                "--outdir."
+            )
+        self._made_from.update(settings)
+
+    def save(self) -> None:
+        rows = self.rows.values()
+        content = {
+            "made_from": self._made_from,
+            "rows": list(map(dataclasses.asdict, rows)),
+        }
+        files.write(self._path, files.to_json(content, _VERSION))
+        files.write(self._folder / compare_table.FILE, records.to_csv(Row, rows))

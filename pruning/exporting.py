@@ -1,0 +1,230 @@
+"""Writes a model with Keras's and TensorFlow's exporters, and checks the result."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import io
+import pathlib
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from unitprune import checks, files
+from unitprune.graph import check, groups, sampling
+from unitprune.graph.examples import Chunk, Examples
+from unitprune.graph.signature import graph_ends
+from unitprune.methods import sanity
+from unitprune.methods.metric import predict
+
+_QUANTISING_EXAMPLES, _CHECKED_EXAMPLES = 256, 32
+# The root-mean-square difference allowed, as a share of that of the outputs.
+_FLOAT_TOLERANCE, _HALF_TOLERANCE, _INT8_TOLERANCE = 1e-3, 3e-2, 0.35
+
+Runner = Callable[[dict[str, np.ndarray]], Sequence[np.ndarray]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Export:
+    """An exported model: its size, and its relative difference from Keras's outputs."""
+
+    path: pathlib.Path
+    size: int
+    difference: float
+    examples: int
+
+    def __str__(self) -> str:
+        return (
+            f"Wrote {self.path} ({self.size:,} bytes). On {self.examples} examples its "
+            f"outputs differ from Keras's by {self.difference:.2g} of their size."
+        )
+
+
+def _run_litert(path: pathlib.Path) -> Runner:
+    from ai_edge_litert.interpreter import Interpreter
+
+    runner = Interpreter(model_content=path.read_bytes()).get_signature_runner()
+    return lambda inputs: list(runner(**inputs).values())
+
+
+def _run_onnx(path: pathlib.Path) -> Runner:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path)
+    return lambda inputs: session.run(None, inputs)
+
+
+def _run_saved_model(path: pathlib.Path) -> Runner:
+    loaded = tf.saved_model.load(path)
+    return lambda inputs: [
+        x.numpy() for x in loaded.signatures["serving_default"](**inputs).values()
+    ]
+
+
+class _Format(NamedTuple):
+    keras_name: str
+    suffix: str
+    packages: tuple[str, ...]
+    load: Callable[[pathlib.Path], Runner]
+
+
+FORMATS = {
+    "litert": _Format("litert", ".tflite", ("ai_edge_litert",), _run_litert),
+    "onnx": _Format("onnx", ".onnx", ("tf2onnx", "onnxruntime"), _run_onnx),
+    "saved_model": _Format("tf_saved_model", "", (), _run_saved_model),
+}
+
+
+def choose_format(path: pathlib.Path, name: str | None, int8: bool) -> str:
+    """The format for a path, checked. Without a name, the suffix tells."""
+    by_suffix = {each.suffix: key for key, each in FORMATS.items()}
+    name = name or by_suffix.get(path.suffix.lower())
+    if name is None:
+        raise ValueError(
+            f"Cannot tell the format of {path}. End it in .tflite or .onnx, give a "
+            "folder for a SavedModel, or name the format."
+        )
+    if name not in FORMATS:
+        raise ValueError(checks.unknown("format", name, FORMATS))
+    if int8 and name != "litert":
+        raise ValueError(f"int8 is for LiteRT (.tflite) only, not for {name}.")
+    if missing := [
+        p for p in FORMATS[name].packages if not importlib.util.find_spec(p)
+    ]:
+        raise ValueError(
+            f"The format {name} needs {' and '.join(missing)}. In unitprune's folder, "
+            "run: pip install '.[export]'"
+        )
+    return name
+
+
+def export(
+    model: keras.Model,
+    path: files.PathLike,
+    format: str | None = None,
+    data: Any = None,
+    int8: bool = False,
+    overwrite: bool = False,
+) -> Export:
+    """Exports a model. The file appears only if it computes what the model does.
+
+    Args:
+        model: A Sequential or Functional model.
+        path: A .tflite file, an .onnx file, or a folder for a SavedModel.
+        format: "litert", "onnx" or "saved_model", if the path does not tell.
+        data: Examples to check on. int8 needs them, and so do open input sizes.
+        int8: Whether LiteRT computes in 8 bits. Inputs and outputs stay float.
+        overwrite: Whether an earlier export may be replaced.
+    """
+    path = pathlib.Path(path)
+    kind = FORMATS[choose_format(path, format, int8)]
+    if int8 and data is None:
+        raise ValueError("int8 needs `data` (--data) to find the activations' ranges.")
+    files.require_free(
+        path, overwrite, marker=None if kind.suffix else "saved_model.pb"
+    )
+    sample = (
+        None
+        if data is None
+        else sampling.draw(model, data, lambda _: _QUANTISING_EXAMPLES, 8)
+    )
+    structure, _ = groups.open_model(model, sample)
+    sample = sample or Chunk(check.random_probe(structure), None)
+    sanity.require_finite(sample)
+    probe = sample.part(0, _CHECKED_EXAMPLES)
+    expected, _ = predict(structure, Examples(model, probe))
+    half = any("16" in x.dtype for x in structure.network.specs if x is not None)
+    limit = _INT8_TOLERANCE if int8 else _HALF_TOLERANCE if half else _FLOAT_TOLERANCE
+    with files.writing(path), tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        scratch = pathlib.Path(folder, f"model{kind.suffix}")
+        names = _write(model, scratch, kind, sample, int8)
+        difference = _difference(kind.load(scratch), names, probe, expected)
+        if not difference <= limit:
+            raise ValueError(
+                f"The exported model's outputs differ from Keras's by {difference:.2g} "
+                f"of their size, and {limit:g} is the limit, so nothing was written. "
+                + (
+                    "Check the data's scaling, or export as float."
+                    if int8
+                    else "Try another format."
+                )
+            )
+        size = sum(
+            p.stat().st_size for p in (scratch, *scratch.rglob("*")) if p.is_file()
+        )
+        if path.is_dir():
+            shutil.move(path, pathlib.Path(folder, "replaced"))
+        scratch.replace(path)
+    return Export(path, size, difference, probe.size)
+
+
+def _write(
+    model: keras.Model, path: pathlib.Path, kind: _Format, sample: Chunk, int8: bool
+) -> list[str]:
+    """Runs the exporter, and returns the names of the inputs."""
+    declared = graph_ends(model)[0]
+    specs = [
+        tf.TensorSpec(
+            (x.shape[0], *values.shape[1:]) if kind.suffix == ".tflite" else x.shape,
+            x.dtype,
+            x.name,
+        )
+        for x, values in zip(keras.tree.flatten(declared), sample.inputs, strict=True)
+    ]
+    names = [spec.name for spec in specs]
+    signature = [keras.tree.pack_sequence_as(declared, specs)]
+    # The ONNX exporter needs a model that has been called.
+    model(
+        keras.tree.pack_sequence_as(
+            declared, sample.part(0, specs[0].shape[0] or 1).inputs
+        )
+    )
+
+    def representative() -> Iterator[dict[str, np.ndarray]]:
+        for index in range(sample.size):
+            yield dict(zip(names, sample.part(index, index + 1).inputs, strict=True))
+
+    with (
+        contextlib.redirect_stdout(io.StringIO()),
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        if kind.keras_name != "litert":
+            model.export(
+                str(path), kind.keras_name, verbose=False, input_signature=signature
+            )
+            return names
+        model.export(folder, verbose=False, input_signature=signature)
+        converter = tf.lite.TFLiteConverter.from_saved_model(
+            folder, ["serving_default"]
+        )
+        if int8:
+            converter.optimizations = [tf.lite.Optimize.DEFAULT]
+            converter.representative_dataset = representative
+        try:
+            path.write_bytes(converter.convert())
+        except OSError:
+            raise
+        except Exception as error:  # The converter's own error class is private.
+            raise ValueError(
+                "LiteRT cannot hold this model. Try another format. "
+                f"({str(error)[:500]})"
+            ) from error
+    return names
+
+
+def _difference(
+    run: Runner, names: list[str], probe: Chunk, expected: list[np.ndarray]
+) -> float:
+    """The worst output's relative difference. Formats order outputs as they like."""
+    actual = run(dict(zip(names, probe.inputs, strict=True)))
+
+    def gap(ours: np.ndarray, theirs: np.ndarray) -> float:
+        if ours.shape != theirs.shape or not np.isfinite(theirs).all():
+            return np.inf
+        return float(np.linalg.norm(ours - theirs) / (np.linalg.norm(ours) + 1e-30))
+
+    return max(min(gap(ours, theirs) for theirs in actual) for ours in expected)

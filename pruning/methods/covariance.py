@@ -1,0 +1,215 @@
+"""What consumers read (covariances), and how much their outputs matter."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from unitprune.graph import backend
+from unitprune.graph.backend import Tensor
+from unitprune.graph.cursor import Cursor
+from unitprune.graph.examples import Examples
+from unitprune.graph.network import Node
+from unitprune.graph.structure import Structure
+from unitprune.methods.design import MOST_COLUMNS, Design, Folded, pick_places
+from unitprune.methods.distance import Output, as_array
+
+_ROWS_PER_COLUMN = 5
+_FEWEST_ROWS = 12000
+_ROWS_PER_PRODUCT = 2048
+_GRADIENT_EXAMPLES = 128
+_GRADIENT_ROWS = 8192
+_LEAST_DOUBT = 0.2
+# With more columns, the ridge is large enough for single precision.
+_MOST_DOUBLE_COLUMNS = 1000
+# A column's ridge grows with its own variance, and a little with the mean of all.
+_SHARED_VARIANCE = 0.05
+
+
+@dataclasses.dataclass(frozen=True)
+class Covariance:
+    """The statistics of a consumer's input rows.
+
+    Attributes:
+        folded: How rows and weights are laid out.
+        mean: [columns].
+        matrix: Centred, [columns, columns]. For a layer that is too wide even when
+            folded, only its diagonal, so that a refit is a mean repair.
+        rows: How many rows were seen.
+    """
+
+    folded: Folded
+    mean: np.ndarray
+    matrix: np.ndarray
+    rows: int
+
+    @property
+    def variance(self) -> np.ndarray:
+        """[columns]."""
+        return self.matrix if self.matrix.ndim == 1 else self.matrix.diagonal()
+
+    @property
+    def ridge(self) -> np.ndarray:
+        """What to add to the diagonal. It is larger where rows are scarce."""
+        least = 1e-4 if len(self.mean) <= _MOST_DOUBLE_COLUMNS else 5e-3
+        return max(0.1 * len(self.mean) / self.rows, least) * ridge_scale(self.variance)
+
+    def damped(self, columns: np.ndarray) -> np.ndarray:
+        """A copy of the matrix with its ridge, for these columns in this order."""
+        matrix = self.matrix.take(columns, axis=0).take(columns, axis=1)
+        if len(columns) <= _MOST_DOUBLE_COLUMNS:
+            matrix = matrix.astype(np.float64)
+        matrix[np.diag_indices(len(columns))] += self.ridge[columns]
+        return matrix
+
+
+def ridge_scale(variance: np.ndarray) -> np.ndarray:
+    """The size that each column's ridge is relative to. It is never zero."""
+    return variance + (_SHARED_VARIANCE * variance.mean() or 1)
+
+
+class _Sums:
+    """Multiplies in float32, and accumulates in float64."""
+
+    def __init__(self, columns: int) -> None:
+        self.count, self._waiting = 0, list[np.ndarray]()
+        self._origin = np.zeros(columns, np.float32)
+        self._sum = np.zeros(columns)
+        self._products = np.zeros((columns,) * (1 if columns > MOST_COLUMNS else 2))
+
+    def add(self, rows: np.ndarray) -> None:
+        self._waiting.append(rows)
+        if sum(map(len, self._waiting)) >= _ROWS_PER_PRODUCT:
+            self._flush()
+
+    def _flush(self) -> None:
+        if not self._waiting:
+            return
+        rows, self._waiting = np.concatenate(self._waiting), []
+        if not self.count:
+            self._origin = rows.mean(axis=0)  # Nearly centred rows lose no digits.
+        rows -= self._origin
+        self.count += len(rows)
+        self._sum += rows.sum(axis=0, dtype=np.float64)
+        wide = self._products.ndim == 1
+        self._products += np.square(rows).sum(axis=0) if wide else rows.T @ rows
+
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        self._flush()
+        mean, matrix = self._sum / self.count, self._products / self.count
+        matrix -= np.square(mean) if matrix.ndim == 1 else np.outer(mean, mean)
+        return mean + self._origin, matrix.astype(np.float32)
+
+
+def covariances(
+    structure: Structure, examples: Examples, nodes: Sequence[Node]
+) -> dict[Node, Covariance]:
+    """The consumers' covariances, from one pass with sampled positions.
+
+    The calls of a shared layer are pooled.
+    """
+    network, rng, size = structure.network, np.random.default_rng(0), examples.size()
+    layouts = {node: Folded(Design(structure, node)) for node in nodes}
+    sums = {id(node.op): _Sums(len(layout.ids)) for node, layout in layouts.items()}
+    for chunk in examples.chunks(network.chunk_size(), "covariances"):
+        cursor = Cursor(network, chunk.inputs)
+        for node, layout in layouts.items():
+            wanted = max(_ROWS_PER_COLUMN * len(layout.ids), _FEWEST_ROWS)
+            each = math.ceil(wanted / size / layout.places)
+            rows, _ = layout.design.pick(cursor.get(node.inputs)[0], each, rng)
+            sums[id(node.op)].add(layout.rows(rows))
+    found = {}
+    for key in list(sums):
+        total = sums.pop(key)
+        found[key] = (*total.moments(), total.count)
+        if not np.isfinite(found[key][1]).all():
+            raise ValueError(
+                "The activations are not finite. Check the data and the weights."
+            )
+    return {
+        node: Covariance(layout, *found[id(node.op)])
+        for node, layout in layouts.items()
+    }
+
+
+def sensitivities(
+    structure: Structure,
+    examples: Examples,
+    nodes: Sequence[Node],
+    outputs: Sequence[Output],
+) -> dict[Node, np.ndarray]:
+    """For each consumer, a matrix L such that an error e in a row costs |e @ L|².
+
+    L @ L.T is the covariance of the gradients at its output, as in K-FAC (Martens
+    and Grosse 2015), of random changes to the model's outputs. It needs no labels.
+    """
+    network, rng = structure.network, np.random.default_rng(0)
+    # Small models can afford more examples, and with one row each they need them.
+    tape = network.chunk_size(gradients=True)
+    most = min(examples.size(), max(_GRADIENT_EXAMPLES, 4 * tape))
+    designs = {node: Design(structure, node) for node in nodes}
+    rows, seen = collections.defaultdict(list), 0
+    for chunk in examples.chunks(min(tape, most)):
+        gradients = _gradients(structure, chunk.inputs, nodes, outputs, rng)
+        for node, gradient in zip(nodes, gradients, strict=True):
+            values = np.moveaxis(as_array(gradient), designs[node].linear.axis, -1)
+            each = math.ceil(_GRADIENT_ROWS / most)
+            rows[node].append(
+                values[pick_places(chunk.size, list(values.shape[1:-1]), each, rng)]
+            )
+        if (seen := seen + chunk.size) >= most:
+            break
+    return {n: _root(np.concatenate(rows[n]), designs[n].positions) for n in nodes}
+
+
+def _gradients(
+    structure: Structure,
+    inputs: list[np.ndarray],
+    nodes: Sequence[Node],
+    outputs: Sequence[Output],
+    rng: np.random.Generator,
+) -> list[Tensor]:
+    network = structure.network
+
+    def change(nudges: Any) -> Tensor:
+        by_node = dict(zip(nodes, nudges, strict=True))
+
+        def call(node: Node, xs: list[Tensor]) -> list[Tensor]:
+            if node not in by_node:
+                return node(xs)
+            linear = structure.linear(node)
+            total = linear.add_bias(linear.apply(xs[0])) + by_node[node]
+            return [linear.activate(total, network.specs[node.outputs[0]].dtype)]
+
+        values = network.run(network.feed(inputs), network.outputs, call)
+        return sum(
+            keras.ops.sum(
+                output.scores(x) * output.direction(keras.ops.stop_gradient(x), rng)
+            )
+            for output, x in zip(outputs, values, strict=True)
+        )
+
+    zeros = [
+        keras.ops.zeros(
+            (len(inputs[0]), *network.specs[node.outputs[0]].shape[1:]),
+            structure.linear(node).kernel.dtype,
+        )
+        for node in nodes
+    ]
+    return backend.gradient(change, zeros)
+
+
+def _root(rows: np.ndarray, positions: int) -> np.ndarray:
+    """A square root of the rows' second moment, pulled towards its diagonal."""
+    count, width = rows.shape
+    matrix = (rows.T @ rows).astype(np.float64) * positions / count
+    doubt = max(_LEAST_DOUBT, width / (width + count))
+    diagonal = matrix.diagonal()
+    diagonal = (1 - doubt) * diagonal + doubt * diagonal.mean() + 1e-30
+    matrix *= 1 - doubt
+    matrix[np.diag_indices(width)] += doubt * diagonal
+    return np.linalg.cholesky(matrix).astype(np.float32)

@@ -1,0 +1,110 @@
+"""A linear layer as one matrix product: rows of inputs times a matrix of weights."""
+
+import math
+
+import keras
+import numpy as np
+
+from unitprune.graph.backend import Tensor
+from unitprune.graph.network import Node
+from unitprune.graph.structure import Structure
+from unitprune.methods.distance import as_array
+
+# A covariance of this many columns takes 200 MB, and seconds to invert.
+MOST_COLUMNS = 5000
+
+Picks = tuple[np.ndarray, ...]
+
+
+class Design:
+    """The rows of one call of a linear layer. A row is one position of one example.
+
+    Attributes:
+        linear: The layer's product.
+        ids: The unit that each column belongs to.
+        positions: The number of rows that an example has.
+    """
+
+    def __init__(self, structure: Structure, node: Node) -> None:
+        self.linear = structure.linear(node)
+        shape = self.linear.kernel.shape
+        self.ids = np.tile(structure.input_ids(node), math.prod(shape[:-2]))
+        self.positions = structure.network.example_bytes(node.outputs[0]) // (
+            4 * shape[-1]
+        )
+
+    def matrix(self, kernel: np.ndarray | None = None) -> np.ndarray:
+        """The layer's kernel, or another like it, as [columns, outputs]."""
+        if kernel is None:
+            kernel = keras.ops.convert_to_numpy(self.linear.kernel)
+        return kernel.reshape(-1, kernel.shape[-1])
+
+    def pick(
+        self, x: Tensor, each: int, rng: np.random.Generator
+    ) -> tuple[np.ndarray, Picks]:
+        """At most `each` rows of every example in input `x`, and their places."""
+        patches = self.linear.patches(as_array(x))
+        size, *grid = patches.shape[: patches.ndim - len(self.linear.kernel.shape) + 1]
+        picks = pick_places(size, grid, each, rng)
+        return patches[picks].reshape(len(picks[0]), -1), picks
+
+    def at(self, y: Tensor, picks: Picks) -> np.ndarray:
+        """A tensor like the layer's output at those places, [rows, outputs]."""
+        return np.moveaxis(as_array(y), self.linear.axis, -1)[picks]
+
+
+def pick_places(
+    size: int, grid: list[int], each: int, rng: np.random.Generator
+) -> Picks:
+    """Indices of at most `each` distinct positions in each of `size` examples."""
+    count = math.prod(grid)
+    each = min(each, count)
+    # One random order, which each example enters at a random point.
+    steps = rng.integers(count, size=(size, 1)) + np.arange(each)
+    places = np.sort(rng.permutation(count)[steps % count], axis=1).ravel()
+    return np.repeat(np.arange(size), each), *(
+        np.unravel_index(places, grid) if grid else ()
+    )
+
+
+class Folded:
+    """A design with at most `MOST_COLUMNS` columns, if one can be had.
+
+    A wider one, such as that of a dense layer after a flatten, is folded: each
+    place where the units appear counts as a row of its own. Removed units are then
+    predicted from the others at the same place, which is far cheaper.
+
+    Attributes:
+        design: The plain design.
+        places: How many places are folded, or 1.
+        ids: The unit that each column belongs to.
+    """
+
+    def __init__(self, design: Design) -> None:
+        self.design, self.places, self.ids = design, 1, design.ids
+        self._columns: np.ndarray | None = None
+        units, counts = np.unique(design.ids, return_counts=True)
+        if len(design.ids) > MOST_COLUMNS and counts.min() == counts.max():
+            self.places, self.ids = int(counts[0]), units
+            self._columns = np.argsort(design.ids, kind="stable").reshape(
+                len(units), -1
+            )
+
+    def rows(self, rows: np.ndarray) -> np.ndarray:
+        """The design's rows, folded."""
+        if self._columns is None:
+            return rows
+        return rows[:, self._columns.T].reshape(-1, len(self.ids))
+
+    def fold(self, matrix: np.ndarray) -> np.ndarray:
+        """The design's matrix as [columns, places * outputs]."""
+        if self._columns is None:
+            return matrix
+        return matrix[self._columns].reshape(len(self.ids), -1)
+
+    def kernel(self, folded: np.ndarray) -> np.ndarray:
+        """From a folded matrix back to the layer's kernel."""
+        shape = self.design.linear.kernel.shape
+        if self._columns is not None:
+            folded = folded.reshape(-1, shape[-1])[np.argsort(self._columns.ravel())]
+        return folded.reshape(shape)

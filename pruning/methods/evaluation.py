@@ -1,0 +1,47 @@
+"""A model's loss and accuracy."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from unitprune.graph import backend
+from unitprune.graph.backend import Tensor
+from unitprune.graph.examples import Examples
+from unitprune.graph.structure import Structure
+from unitprune.methods.objective import Objective
+
+
+class Evaluator:
+    """Evaluates a model with the weights it has at the time. It compiles once."""
+
+    def __init__(self, structure: Structure, objective: Objective) -> None:
+        network = structure.network
+        self._size, self._objective = network.chunk_size(), objective
+
+        def totals(batch: Any) -> Tensor:
+            inputs, labels = batch
+            outputs = network.run(network.feed(inputs), network.outputs)
+            return objective.totals(labels, outputs)
+
+        self._totals = backend.compiled(totals)
+
+    def __call__(self, examples: Examples) -> tuple[float, float]:
+        """The loss and the accuracy, each a mean over the examples."""
+        count, totals = 0, np.zeros(2)
+        for chunk in examples.chunks(self._size, "evaluating"):
+            found = self._totals((chunk.inputs, self._objective.labels(chunk)))
+            totals += keras.ops.convert_to_numpy(found)
+            count += chunk.size
+        loss, accuracy = require_finite(totals / count).tolist()
+        return loss, accuracy
+
+
+def require_finite(figures: np.ndarray) -> np.ndarray:
+    """Refuses a loss that is NaN or infinite."""
+    if not np.isfinite(figures).all():
+        raise ValueError(
+            "The loss is not finite. Check the model's weights and the data for NaN "
+            "and infinity; if training led here, lower `lr`."
+        )
+    return figures

@@ -1,0 +1,186 @@
+"""One analysis of a model on a sample, from which any number of cuts are made."""
+
+import functools
+import inspect
+from collections.abc import Sequence
+
+import numpy as np
+
+from unitprune import checks, progress
+from unitprune.graph import costs, rebuild, shrink
+from unitprune.graph.examples import Chunk, Examples
+from unitprune.graph.structure import Group, Keep, Structure
+from unitprune.methods import (
+    calibration,
+    refit,
+    repair,
+    scorers,
+    scoring,
+    selection,
+    sequential,
+)
+from unitprune.methods.allocation import Allocator
+from unitprune.methods.budget import Budget
+from unitprune.methods.design import Design, Folded
+from unitprune.methods.distance import Output
+from unitprune.methods.elimination import Curve
+from unitprune.methods.measure import Meter
+from unitprune.methods.objective import SelfLabelled
+from unitprune.methods.statistics import Statistics
+
+ALLOCATIONS = ("measured", "uniform", "global")
+
+# Measuring all groups may cost this many passes over the sample, or these MACs.
+_PROBE_PASSES, _PROBE_MACS = 1.25, 4e11
+_FEWEST_PROBES = 8
+# Choosing needs fewer examples than refitting: this many, or these MACs.
+_CHOOSING_EXAMPLES, _CHOOSING_MACS = 384, 4e11
+
+
+def check_allocation(name: str) -> None:
+    """Refuses an unknown allocation."""
+    if name not in ALLOCATIONS:
+        raise ValueError(checks.unknown("allocation", name, ALLOCATIONS))
+
+
+class Planner:
+    """Chooses and repairs cuts of one model, which it leaves untouched.
+
+    Args:
+        structure: The model's structure. It must have the biases for a repair.
+        groups: The groups that may lose units.
+        sample: The examples to fit on, in random order.
+        outputs: What the model's outputs are.
+        seed: For `rand`, and for the positions that are sampled.
+    """
+
+    def __init__(
+        self,
+        structure: Structure,
+        groups: Sequence[Group],
+        sample: Chunk,
+        outputs: Sequence[Output],
+        seed: int,
+    ) -> None:
+        self._structure, self._groups, self._seed = structure, groups, seed
+        self._sample = Examples(structure.model, sample)
+        macs = costs.macs(structure, structure.keep_all()) or 1
+        spare = _probe_size(macs, len(groups), sample.size)
+        self._probes = (
+            Examples(structure.model, sample.part(0, spare)) if spare else None
+        )
+        most = int(max(_CHOOSING_EXAMPLES, _CHOOSING_MACS / macs))
+        examples = Examples(structure.model, sample.part(spare, spare + most))
+        meter = Meter(structure, examples)
+        meter.outputs = list(outputs)
+        classifies = len(outputs) == 1 and outputs[0].kind != "regression"
+        if sample.labels is None or not (classifies or structure.model.compiled):
+            meter.objective = SelfLabelled(structure, examples, outputs)
+        self._statistics = Statistics(meter, groups, seed)
+        self._scores = functools.cache(self._score)
+        self._curves = functools.cache(self._measure)
+
+    def choose(
+        self, budget: Budget, share: float, scorer: scoring.Scorer, allocation: str
+    ) -> Keep:
+        """The units that stay within a budget.
+
+        Args:
+            budget: The kind of budget.
+            share: The share of it that remains.
+            scorer: Orders the units within each group.
+            allocation: Sets the widths. "measured" adds the least distance at the
+                output, "uniform" takes one fraction everywhere, and "global" takes
+                the lowest scores of all groups.
+        """
+        limit = budget.limit(share)
+        if allocation == "measured":
+            curves = self._curves(scorer)
+        else:
+            curves = {g: self._by_rank(g, scorer, allocation) for g in self._groups}
+        pairs = zip(self._groups, budget.widths, strict=True)
+        errors = [curves[group].errors[group.width - widths] for group, widths in pairs]
+        widths = Allocator(budget.cost, budget.widths, errors)(
+            limit, allocation != "measured"
+        )
+        keep = self._structure.keep_all()
+        for group, width in zip(self._groups, widths, strict=True):
+            keep[group.start + curves[group].order[: group.width - width]] = False
+        return keep
+
+    def cut(self, keep: Keep, repair_name: str) -> Structure:
+        """A new, narrow model, checked first and then repaired."""
+        wide = self._structure
+        narrow = shrink.shrink(wide, keep, self._sample)
+        if repair_name != "refit":
+            first = self._statistics.repair(repair_name, keep)
+        else:
+            first = self._head_start(keep)
+        twins = dict(
+            zip(map(id, wide.model.weights), narrow.model.weights, strict=True)
+        )
+        for variable, value in repair.new_values(wide, first, keep):
+            twins[id(variable)].assign(rebuild.narrowed(wide, keep, variable, value))
+        if repair_name == "refit":
+            sequential.refit_model(wide, narrow, keep, self._sample, self._seed)
+        return narrow
+
+    def _head_start(self, keep: Keep) -> repair.Repair:
+        """A local refit of the layers that the sequential one skips or fits poorly."""
+        wide = self._structure
+        cut = (group for group in self._groups if not keep[group.ids].all())
+        nodes = [
+            node
+            for node in wide.consumers_of(cut)
+            if wide.network.is_shared(node) or Folded(Design(wide, node)).places > 1
+        ]
+        return refit.local_refit(
+            {node: self._statistics.covariances[node] for node in nodes}, keep
+        )
+
+    def _score(self, scorer: scoring.Scorer, group: Group) -> np.ndarray:
+        return scoring.score(scorer, self._statistics, group)
+
+    def _order(self, scorer: scoring.Scorer, group: Group) -> np.ndarray:
+        return selection.ranking(
+            self._scores(scorer, group), self._statistics.keep[group.ids]
+        )
+
+    def _measure(self, scorer: scoring.Scorer) -> dict[Group, Curve]:
+        statistics = self._statistics
+        # Its order is found together with its curve.
+        own_order = inspect.unwrap(scorer) is inspect.unwrap(scorers.reconstruction)
+        orders = {
+            g: None if own_order else self._order(scorer, g) for g in self._groups
+        }
+        curves = {}
+        with progress.if_slow("ordering units", len(orders), "group") as bar:
+            for group, order in orders.items():
+                curves[group] = statistics.curve(group, order)
+                bar.advance()
+        if self._probes is None or len(curves) < 2:
+            return curves
+        return calibration.calibrate(
+            self._structure,
+            curves,
+            statistics.covariances,
+            statistics.meter.outputs,
+            self._probes,
+        )
+
+    def _by_rank(self, group: Group, scorer: scoring.Scorer, allocation: str) -> Curve:
+        """A curve whose errors say which group's next step comes first."""
+        order = self._order(scorer, group)
+        masked = np.flatnonzero(~self._statistics.keep[group.ids])
+        ranks = np.arange(group.width + 1) / group.width
+        if allocation == "global":
+            scores = self._scores(scorer, group)[order]
+            ranks = np.concatenate([np.full(len(masked) + 1, scores[0]), scores])
+        return Curve(np.concatenate([masked, order]), ranks)
+
+
+def _probe_size(macs: int, groups: int, size: int) -> int:
+    """How many examples measure the groups. Each runs about half the model."""
+    passes = groups * len(calibration.LEVELS) / 2 or 1
+    count = int(min(size / 5, max(_PROBE_PASSES * size, _PROBE_MACS / macs) / passes))
+    return max(count, _FEWEST_PROBES) if size >= 5 * _FEWEST_PROBES else 0

@@ -1,0 +1,223 @@
+"""Refits a narrow model to the full one, layer by layer from input to output.
+
+Each layer reads what the narrow model gives so far, and aims at what the full model
+gives, so that it also corrects the errors before it (He et al. 2017). Where its
+branch joins a shortcut, it aims at their sum.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from unitprune import progress
+from unitprune.graph.backend import Tensor
+from unitprune.graph.cursor import Cursor
+from unitprune.graph.examples import Examples
+from unitprune.graph.network import Node
+from unitprune.graph.structure import Keep, Structure
+from unitprune.methods import least_squares, norms, tails
+from unitprune.methods.design import MOST_COLUMNS, Design, pick_places
+from unitprune.methods.distance import as_array
+
+_ROWS_PER_COLUMN = 16
+_FEWEST_ROWS = 20000
+_ROW_BYTES = 768 * 2**20
+# Early layers have large activations, and need few examples. The rest join later.
+_CACHE_BYTES = 2048 * 2**20
+_EXAMPLES_PER_SPARE = 8
+_NORM_ROWS = 8192
+
+
+def refit_model(
+    wide: Structure, narrow: Structure, keep: Keep, examples: Examples, seed: int
+) -> None:
+    """Changes the weights of `narrow`, which is `wide` with only the `keep` units."""
+    refit = _Refit(wide, narrow, keep, examples, seed)
+    with progress.if_slow("refitting", len(refit.steps), "layer") as bar:
+        for node in refit.steps:
+            if node in refit.pending:
+                refit.fit(node)
+            bar.advance()
+
+
+def _steps(structure: Structure, keep: Keep) -> list[Node]:
+    """The linear layers and batch norms whose inputs a cut changes, in order.
+
+    Of two branches that join, the shallower goes first. The deeper has more
+    weights with which to correct their sum.
+    """
+    network, facts = structure.network, structure.facts
+    cut = (group for group in structure.groups if not keep[group.ids].all())
+    changing = network.downstream(structure.consumers_of(cut))
+    depths: dict[Node, int] = {}
+    for node in network.nodes:
+        before = (depths[network.makers[t]] for t in node.inputs if t in network.makers)
+        depths[node] = max(before, default=0) + 1
+    return [
+        node
+        for node in sorted(network.nodes, key=depths.__getitem__)
+        if node in changing
+        and not network.is_shared(node)
+        and None not in network.specs[node.outputs[0]].shape
+        and (facts[node].linear or facts[node].norm)
+    ]
+
+
+class _Refit:
+    def __init__(
+        self,
+        wide: Structure,
+        narrow: Structure,
+        keep: Keep,
+        examples: Examples,
+        seed: int,
+    ) -> None:
+        self._wide, self._narrow, self._keep = wide, narrow, keep
+        self._twins = wide.network.twins(narrow.network)
+        self._originals = {twin: node for node, twin in self._twins.items()}
+        self.steps = [self._twins[n] for n in _steps(wide, keep) if n in self._twins]
+        self.pending = set(self.steps)
+        self._rng = np.random.default_rng(seed)
+        self._chunks = [
+            (
+                chunk.size,
+                Cursor(wide.network, chunk.inputs),
+                Cursor(narrow.network, chunk.inputs),
+            )
+            for chunk in examples.chunks(wide.network.chunk_size())
+        ]
+
+    def fit(self, node: Node) -> None:
+        """Fits a layer of the narrow model, and with it the rest of its tail."""
+        self.pending.remove(node)
+        if not self._narrow.facts[node].linear:
+            return self._fit_norm(node)
+        tail = tails.find_tail(self._narrow, node, self.pending)
+        self.pending.discard(tail.norm)
+        self._fit_linear(tail)
+
+    def _affordable(self, node: Node) -> list[tuple[int, Cursor, Cursor]]:
+        """The first chunks, as many as can be cached here. The others let go."""
+        network, original = self._wide.network, self._originals[node]
+        later = set(network.nodes[network.nodes.index(original) + 1 :])
+        held = {
+            t for n in later for t in n.inputs if network.makers.get(t) not in later
+        }
+        each = 2 * sum(map(network.example_bytes, {*held, *original.inputs}))
+        count = max(1, _CACHE_BYTES // (each * self._chunks[0][0]))
+        for _, *cursors in self._chunks[count:]:
+            for cursor in cursors:
+                cursor.rewind()
+        return self._chunks[:count]
+
+    def _kept(self, twin: Node) -> np.ndarray | slice:
+        """Which of the full model's outputs there the narrow one has."""
+        units = self._wide.units.get(self._originals[twin].outputs[0])
+        return slice(None) if units is None else self._keep[units.ids]
+
+    def _target(self, tail: tails.Tail, cursor: Cursor) -> Tensor:
+        node = self._originals[tail.end]
+        facts = self._wide.facts[node]
+        if facts.linear and facts.activation != "linear" and not tail.rectified:
+            (x,) = cursor.get(node.inputs[:1])
+            return facts.linear.add_bias(facts.linear.apply(x))
+        return cursor.get(node.outputs)[0]
+
+    def _rows(
+        self, tail: tails.Tail, design: Design
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+        """Sampled inputs, targets and added terms, and the number of spare rows."""
+        chunks, columns = self._affordable(tail.node), len(design.ids)
+        size, width = sum(chunk[0] for chunk in chunks), design.linear.kernel.shape[-1]
+        wanted = (
+            MOST_COLUMNS
+            if columns > MOST_COLUMNS
+            else max(_ROWS_PER_COLUMN * columns, _FEWEST_ROWS)
+        )
+        wanted = min(wanted, _ROW_BYTES // (4 * (columns + 6 * width)))
+        each = min(max(1, wanted // size), design.positions)
+        size = min(size, wanted)
+        x, target, added = (
+            np.zeros((size * each, n), np.float32) for n in (columns, width, width)
+        )
+        start, kept = 0, self._kept(tail.node)
+        for _, full, cut in chunks:
+            if start == len(x):
+                break
+            source, *others = cut.get([tail.node.inputs[0], *tail.others])
+            rows, picks = design.pick(source, each, self._rng)
+            picks = tuple(index[: len(x) - start] for index in picks)
+            part = slice(start, start + len(picks[0]))
+            x[part] = rows[: len(picks[0])]
+            target[part] = design.at(self._target(tail, full), picks)[:, kept]
+            for other in others:
+                added[part] += design.at(other, picks)
+            start = part.stop
+        return x, target, added, size // _EXAMPLES_PER_SPARE * each
+
+    def _fit_linear(self, tail: tails.Tail) -> None:
+        design = Design(self._narrow, tail.node)
+        linear, old = design.linear, design.matrix().astype(np.float32)
+        norm = self._narrow.facts[tail.norm].norm if tail.norm else None
+        scale, offset = norms.affine(norm) if norm else (np.ones(old.shape[1]), 0)
+        own_bias = 0 if linear.bias is None else as_array(linear.bias)
+        weights = (old * scale).astype(np.float32)
+        bias = np.zeros_like(weights[0]) + (own_bias * scale + offset).astype(
+            np.float32
+        )
+        intercept = norm is not None or linear.bias is not None
+        x, target, added, spare = self._rows(tail, design)
+        sample = x[:: math.ceil(len(x) / _NORM_ROWS)].copy()
+        floor = target <= 0 if tail.rectified else None
+        goal = (np.maximum(target, 0) if tail.rectified else target) - added
+        task = least_squares.Task(goal, floor, spare, intercept)
+        weights, bias = least_squares.solve(x, weights, bias, task)
+        if norm is not None and norm.gamma is not None:
+            # The kernel keeps its length, and with it its effective learning rate.
+            lengths = np.linalg.norm(weights, axis=0), np.linalg.norm(old, axis=0)
+            scale = np.where(
+                np.all(lengths, axis=0), lengths[0] / (lengths[1] + 1e-30), 1
+            )
+        kernel = weights / scale
+        linear.kernel.assign(
+            kernel.reshape(linear.kernel.shape).astype(linear.kernel.dtype)
+        )
+        if norm is not None:
+            rows = sample @ kernel.astype(np.float32) + own_bias
+            norms.set_affine(norm, scale, bias - scale * own_bias, rows)
+        elif linear.bias is not None:
+            linear.bias.assign(bias.astype(linear.bias.dtype))
+
+    def _fit_norm(self, node: Node) -> None:
+        """Gives a batch norm's output the mean and spread of the full model's."""
+        facts = self._narrow.facts[node]
+        if facts.norm is None or facts.offset is None:
+            return
+        x, target = map(
+            np.concatenate, zip(*self._norm_rows(node, facts.offset.axis), strict=True)
+        )
+        scale, _ = norms.affine(facts.norm)
+        if facts.norm.gamma is not None:
+            spreads = np.abs(scale) * x.std(axis=0), target.std(axis=0)
+            scale = (
+                scale
+                * np.clip((spreads[1] + 1e-12) / (spreads[0] + 1e-12), 1 / 3, 3) ** 0.5
+            )
+        norms.set_affine(
+            facts.norm, scale, target.mean(axis=0) - scale * x.mean(axis=0), x
+        )
+
+    def _norm_rows(self, node: Node, axis: int) -> Iterator[Sequence[np.ndarray]]:
+        chunks = self._affordable(node)
+        each = math.ceil(_NORM_ROWS / sum(chunk[0] for chunk in chunks))
+        for size, full, cut in chunks:
+            pair = (
+                cut.get(node.inputs[:1])[0],
+                full.get(self._originals[node].outputs)[0],
+            )
+            x, target = (np.moveaxis(as_array(values), axis, -1) for values in pair)
+            picks = pick_places(size, list(x.shape[1:-1]), each, self._rng)
+            units = self._narrow.units.get(node.outputs[0])
+            along = units is not None and units.axis == axis % x.ndim
+            yield x[picks], target[picks][:, self._kept(node) if along else slice(None)]

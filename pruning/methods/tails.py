@@ -1,0 +1,73 @@
+"""What follows a linear layer before its output counts: batch norm, a sum, a ReLU."""
+
+import dataclasses
+from collections.abc import Collection
+
+from unitprune.graph.flow import Role
+from unitprune.graph.network import Node
+from unitprune.graph.structure import Structure
+
+_RECTIFIERS = ("relu", "relu6")
+
+
+@dataclasses.dataclass(frozen=True)
+class Tail:
+    """A linear layer with the steps that can be fitted together with it.
+
+    Attributes:
+        node: The layer.
+        norm: The batch norm right after it, if any.
+        others: The tensors that are then added, such as a shortcut.
+        end: The last of those nodes, whose output is the target.
+        rectified: Whether a ReLU is all that reads the target.
+    """
+
+    node: Node
+    norm: Node | None
+    others: tuple[int, ...]
+    end: Node
+    rectified: bool
+
+
+def find_tail(structure: Structure, node: Node, pending: Collection[Node]) -> Tail:
+    """The tail of a linear layer. It takes in no sum that waits for `pending`."""
+    network, facts = structure.network, structure.facts
+    if facts[node].activation != "linear":
+        return Tail(node, None, (), node, facts[node].activation in _RECTIFIERS)
+
+    def only_reader(last: Node) -> Node | None:
+        tensor = last.outputs[0]
+        readers = network.readers[tensor]
+        return (
+            readers[0] if len(readers) == 1 and tensor not in network.outputs else None
+        )
+
+    end, norm, others = node, None, tuple[int, ...]()
+    reader = only_reader(end)
+    if reader and is_own_norm(structure, reader, structure.linear(node).axis):
+        end = norm = reader
+        reader = only_reader(end)
+    if reader and facts[reader].role is Role.POINTWISE and facts[reader].passes_shift:
+        rest = tuple(tensor for tensor in reader.inputs if tensor != end.outputs[0])
+        shape = network.specs[end.outputs[0]].shape
+        plain = rest and all(network.specs[tensor].shape == shape for tensor in rest)
+        if plain and not any(
+            n in pending for n in network.needed(network.inputs, rest)
+        ):
+            end, others = reader, rest
+            reader = only_reader(end)
+    # A linear layer that reads the target may end with a ReLU of its own.
+    is_activation = reader is not None and facts[reader].role is Role.POINTWISE
+    rectified = (
+        is_activation and reader is not None and facts[reader].activation in _RECTIFIERS
+    )
+    return Tail(node, norm, others, end, rectified)
+
+
+def is_own_norm(structure: Structure, node: Node, axis: int | None = None) -> bool:
+    """Whether a node is batch norm along `axis` (None: any) that is used only here."""
+    facts, network = structure.facts[node], structure.network
+    if facts.norm is None or facts.offset is None or network.is_shared(node):
+        return False
+    rank = len(network.specs[node.outputs[0]].shape)
+    return axis is None or (facts.offset.axis - axis) % rank == 0
