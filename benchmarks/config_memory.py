@@ -7,16 +7,19 @@ The CIFAR-10 stand-in is large enough to fill each config's subsets.
 """
 
 import pathlib
+import sys
 import tempfile
 from typing import Any
 
-import keras
-
 from benchmarks import processes
-from tests import stand_ins
 from unitprune.reports import tables
 
 TRAIN, SWEEP, TUNE = "train_model", "prune_layer_and_eval", "prune_and_finetune_model"
+BRIEF = {
+    "compare_methods.budgets": [0.5],
+    "compare_methods.seeds": [8],
+    "compare_methods.repairs": ["mean"],
+}
 
 
 def runs(root: pathlib.Path) -> list[tuple[str, str, dict[str, Any]]]:
@@ -54,18 +57,41 @@ def runs(root: pathlib.Path) -> list[tuple[str, str, dict[str, Any]]]:
             "prune_all_layers_default",
             {f"{TUNE}.model_dir": vgg, f"{TUNE}.epochs": 1, **few},
         ),
+        ("i", "compare_small_conv", {"compare_methods.model_dir": small, **BRIEF}),
+        (
+            "res",
+            "train_default",
+            {**short, **few, "get_model.model_arch_name": "resnet_20"},
+        ),
+        (
+            "j",
+            "compare_default",
+            {"compare_methods.model_dir": str(root / "res"), **BRIEF},
+        ),
         ("g", "train_cub200", {**short, **weights}),
         ("h", "global_prune_default", {f"{TUNE}.n_units_target": 2, **weights}),
     ]
 
 
+def write_stand_ins(root: pathlib.Path) -> None:
+    """Writes two TFDS folders and a weights file."""
+    import keras
+
+    from tests import stand_ins
+
+    stand_ins.write_tfds(root / "many", (2000, 2000), (64, 32))
+    stand_ins.write_tfds(root / "few", (640, 200))
+    keras.applications.VGG16(weights=None).save_weights(root / "vgg16.weights.h5")
+
+
 def main() -> None:
+    if len(sys.argv) > 1:
+        return write_stand_ins(pathlib.Path(sys.argv[1]))
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         root = pathlib.Path(folder)
-        stand_ins.write_tfds(root / "many", (2000, 2000), (64, 32))
-        stand_ins.write_tfds(root / "few", (640, 200))
-        keras.applications.VGG16(weights=None).save_weights(root / "vgg16.weights.h5")
+        # In a process of its own, since a child's peak starts at its parent's.
+        processes.measure(["-m", __spec__.name, root])
         for name, config, bindings in runs(root):
             command = (
                 config.removesuffix("_small_conv")
@@ -76,7 +102,7 @@ def main() -> None:
             usage = processes.measure(
                 processes.unitprune(command, root / name, config, bindings)
             )
-            title = f"{config} (vgg_16)" if name == "vgg" else config
+            title = f"{config} {bindings.get('get_model.model_arch_name', '')}"
             rows.append([title, f"{usage.seconds:.0f}", f"{usage.peak_gb:.1f}"])
     print(tables.table(["Config", "Seconds", "Peak GB"], rows))
 

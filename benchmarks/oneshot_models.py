@@ -28,12 +28,10 @@ class Case(NamedTuple):
 
 
 def _read(paths: list[pathlib.Path], scaling: str) -> np.ndarray:
-    def one(path: pathlib.Path) -> np.ndarray:
-        return SCALINGS[scaling](
-            np.asarray(Image.open(path).convert("RGB"), np.float32)
-        )
-
-    return np.stack(list(map(one, paths)))
+    images = np.empty((len(paths), *Image.open(paths[0]).size, 3), np.float32)
+    for image, path in zip(images, paths, strict=True):
+        image[:] = SCALINGS[scaling](np.float32(Image.open(path).convert("RGB")))
+    return images
 
 
 def load(name: str, data: pathlib.Path, resnet56: pathlib.Path) -> Case:

@@ -27,7 +27,7 @@ class _OneUnitAtATime(Hook):
         self._pruner, self._baselines, self._interval = pruner, baselines, interval
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        if self.step % self._interval == 0:
+        if self.step(batch) % self._interval == 0:
             self._pruner.prune_one_unit(list(self._baselines), self._baselines)
 
 

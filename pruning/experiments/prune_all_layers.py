@@ -39,13 +39,14 @@ class _Schedule(Hook):
         self._next = int(state["current_layer_index"])
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        if self._next == len(self._entries) or self.step < self._next * self._interval:
+        step = self.step(batch)
+        if self._next == len(self._entries) or step < self._next * self._interval:
             return
         layers, fraction = self._entries[self._next]
         for layer in layers:
             self._pruner.prune_layer(layer, fraction)
         self._next += 1
-        self._logger.report()
+        self._logger.report(step)
         # In place: a new optimizer would lose the step count.
         optimizer = self.model.optimizer
         for momentum in getattr(optimizer, "inner_optimizer", optimizer).momentums:

@@ -143,8 +143,9 @@ class Run:
             masks.apply(subject.structure, subject.structure.keep(plan))
         outdir.write_config(self._folder)
         self._summaries.text("architecture", subject.describe())
+        first_step = int(subject.model.optimizer.iterations.numpy())
         loop.run(
-            subject.datasets.training_batches(checkpointer.step),
+            subject.datasets.training_batches(first_step),
             last_step,
             self._command,
         )

@@ -33,7 +33,3 @@ class Cursor:
         results = network.run(given, [*wanted, *held])
         self._values = dict(zip(held, results[len(wanted) :], strict=True))
         return results[: len(wanted)]
-
-    def rewind(self) -> None:
-        """Lets go of everything."""
-        self._values, self._done = {}, set()

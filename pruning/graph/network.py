@@ -16,7 +16,7 @@ from unitprune.graph.backend import Tensor
 # The limits for one chunk of examples: on its largest tensor, and on all of them
 # together where gradients need them all.
 _TENSOR_BYTES = 48 * 2**20
-_TAPE_BYTES = 768 * 2**20
+_TAPE_BYTES = 384 * 2**20
 _LARGEST_CHUNK = 512
 
 

@@ -33,8 +33,8 @@ def _outputs(structure: Structure, examples: Examples) -> list[np.ndarray]:
 
 
 def as_array(x: Tensor) -> np.ndarray:
-    """A tensor as a float32 array."""
-    return keras.ops.convert_to_numpy(x).astype(np.float32, copy=False)
+    """A tensor as a float32 array, which may share its memory."""
+    return np.asarray(x).astype(np.float32, copy=False)
 
 
 def probability_kind(

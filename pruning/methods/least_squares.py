@@ -1,5 +1,6 @@
 """Ridge regression that chooses its own ridge, and knows what a ReLU will hide."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -13,6 +14,7 @@ from unitprune.methods.distance import as_array
 _RIDGES = (0.02, 0.15, 1, 6, 36, 200, 1500)
 _USUAL, _WITHOUT_EVIDENCE = 3, 5
 _RELU_STEPS = 3
+_BLOCK_ROWS, _LINE_ROWS = 2048, 3000
 
 
 class Task(NamedTuple):
@@ -20,32 +22,39 @@ class Task(NamedTuple):
 
     Attributes:
         target: The outputs.
-        floor: True where any output below the target will do, because a ReLU
-            follows and the target is its threshold. None without a ReLU.
+        ceiling: The most that an output can be said to lack: 0 where a ReLU
+            follows and the target is its threshold, so that any output below will
+            do, and infinity elsewhere. None without a ReLU.
         spare: How many of the last rows come from examples of their own, and can
             judge the ridge. The final fit uses them too.
         intercept: Whether the bias may change.
     """
 
     target: np.ndarray
-    floor: np.ndarray | None
+    ceiling: np.ndarray | None
     spare: int
     intercept: bool
 
 
-class _Rows:
-    """A large matrix X. Keras's backend multiplies faster than NumPy's BLAS."""
+def _blocks(count: int) -> Iterator[slice]:
+    return (slice(start, start + _BLOCK_ROWS) for start in range(0, count, _BLOCK_ROWS))
 
-    def __init__(self, x: np.ndarray) -> None:
-        self._x, self.shape = keras.ops.convert_to_tensor(x), x.shape
 
-    def times(self, weights: np.ndarray) -> np.ndarray:
-        """X @ weights."""
-        return as_array(keras.ops.matmul(self._x, weights))
+def _times(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """x @ weights. Keras's backend is faster than NumPy, but copies its inputs."""
+    weights = keras.ops.convert_to_tensor(weights)
+    return np.concatenate(
+        [keras.ops.matmul(x[rows], weights) for rows in _blocks(len(x))]
+    )
 
-    def against(self, values: np.ndarray) -> np.ndarray:
-        """X.T @ values."""
-        return as_array(keras.ops.matmul(keras.ops.transpose(values), self._x)).T
+
+def _against(x: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """x.T @ values, likewise."""
+    parts = (
+        keras.ops.matmul(keras.ops.transpose(values[rows]), x[rows])
+        for rows in _blocks(len(x))
+    )
+    return as_array(sum(parts)).T
 
 
 def solve(
@@ -63,22 +72,22 @@ def solve(
     x -= mean
     scale = np.sqrt(ridge_scale(_dot(x, x) / len(x)))[:, None]
     x /= scale.T
-    rows, columns, basis = _Rows(x), x.shape[1], None
-    error = task.target - rows.times(weights * scale)
+    columns, basis = x.shape[1], None
+    error = task.target - _times(x, weights * scale)
     error -= bias + mean @ weights
     if columns > len(x):
         # The solution lies in the span of the rows, which is the smaller space.
         basis, triangle = scipy.linalg.qr(x.T, mode="economic", check_finite=False)
         x = np.ascontiguousarray(triangle.T)
-        rows = _Rows(x)
-    unmet = _unmet(error, task.floor)
+    unmet = _unmet(error, task.ceiling)
     shift = unmet.mean(axis=0) * task.intercept
     unmet = unmet - shift
-    moments = rows.against(unmet)
+    moments = _against(x, unmet)
     factor, ridge = _choose_ridge(x, unmet, moments, task.spare, columns)
-    change = _divide(factor, moments)
-    if task.floor is not None:
-        change, shift = _descend(rows, error, task, factor, ridge, moments)
+    if task.ceiling is None:
+        change = _divide(factor, moments)
+    else:
+        change, shift = _descend(x, error, task, factor, ridge, moments)
     change = (change if basis is None else basis @ change) / scale
     return weights + change, bias + shift - mean @ change
 
@@ -88,8 +97,8 @@ def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.einsum("ij,ij->j", a, b)
 
 
-def _unmet(error: np.ndarray, floor: np.ndarray | None) -> np.ndarray:
-    return error if floor is None else error * ~(floor & (error > 0))
+def _unmet(error: np.ndarray, ceiling: np.ndarray | None) -> np.ndarray:
+    return error if ceiling is None else np.minimum(error, ceiling)
 
 
 def _factor(gram: np.ndarray, ridge: float) -> Any:
@@ -131,7 +140,7 @@ def _choose_ridge(
 
 
 def _descend(
-    rows: _Rows,
+    x: np.ndarray,
     error: np.ndarray,
     task: Task,
     factor: Any,
@@ -144,25 +153,49 @@ def _descend(
     Convolutional Networks for Classification and Detection". `moments` is its
     slope at the start.
     """
-    count, columns = rows.shape
+    count, columns = x.shape
     # The last row is the bias.
     total = way = np.zeros((columns + 1, error.shape[1]), error.dtype)
-    last, unmet = np.inf, _unmet(error, task.floor)
+    last, unmet = np.inf, _unmet(error, task.ceiling)
     for number in range(_RELU_STEPS):
         if number:
-            moments = rows.against(unmet) - ridge * total[:-1]
+            moments = _against(x, unmet) - ridge * total[:-1]
         slope = np.vstack([moments, unmet.sum(axis=0) * task.intercept])
         steepest = np.vstack([_divide(factor, moments), slope[-1] / count])
         size = _dot(slope, steepest) + 1e-30
         way, last = steepest + size / last * way, size
-        moved = rows.times(way[:-1]) + way[-1]
-        squares = np.square(moved)
-        for _ in range(2):  # Newton's method along the line.
-            pull = _dot(unmet, moved) - ridge * _dot(total[:-1], way[:-1])
-            bend = _dot(squares, unmet != 0) + ridge * _dot(way[:-1], way[:-1])
-            # Rows that start to count can make the curve far steeper than it is here.
-            step = pull / np.maximum(bend, 0.02 * squares.sum(axis=0) + 1e-30)
-            total = total + step * way
-            error -= step * moved
-            unmet = _unmet(error, task.floor)
+        moved = _times(x, way[:-1])
+        moved += way[-1]
+        step = _line_search(
+            error, moved, task, _dot(slope, way), ridge * _dot(way[:-1], way[:-1])
+        )
+        total = total + step * way
+        if number + 1 < _RELU_STEPS:
+            moved *= step
+            error -= moved
+            unmet = _unmet(error, task.ceiling)
     return total[:-1], total[-1]
+
+
+def _line_search(
+    error: np.ndarray,
+    moved: np.ndarray,
+    task: Task,
+    pull: np.ndarray,
+    stiffness: np.ndarray,
+) -> np.ndarray:
+    """How far each output should go along `moved`, by the secant method on some rows.
+
+    `pull` is the slope at the start, and `stiffness` the ridge's curvature.
+    """
+    rows, count = slice(None, None, -(-len(error) // _LINE_ROWS)), len(error)
+    error, moved = error[rows], moved[rows]
+    ceiling = None if task.ceiling is None else task.ceiling[rows]
+    # With every row counting, the curve is as steep as it can be.
+    steepest, start = _dot(moved, moved), _dot(_unmet(error, ceiling), moved)
+    bend = steepest
+    for _ in range(3):
+        step = pull / (bend * count / len(error) + stiffness + 1e-30)
+        drop = start - _dot(_unmet(error - step * moved, ceiling), moved)
+        bend = np.clip(drop / np.where(step, step, 1), 0.05 * steepest, steepest)
+    return pull / (bend * count / len(error) + stiffness + 1e-30)

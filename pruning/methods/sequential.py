@@ -14,17 +14,18 @@ from unitprune import progress
 from unitprune.graph.backend import Tensor
 from unitprune.graph.cursor import Cursor
 from unitprune.graph.examples import Examples
-from unitprune.graph.network import Node
+from unitprune.graph.network import Network, Node
 from unitprune.graph.structure import Keep, Structure
 from unitprune.methods import least_squares, norms, tails
 from unitprune.methods.design import MOST_COLUMNS, Design, pick_places
 from unitprune.methods.distance import as_array
 
 _ROWS_PER_COLUMN = 16
-_FEWEST_ROWS = 20000
+# Narrow layers get more rows than that, as long as those are cheap.
+_USUAL_ROWS, _USUAL_VALUES = 20_000, 10_000_000
 _ROW_BYTES = 768 * 2**20
 # Early layers have large activations, and need few examples. The rest join later.
-_CACHE_BYTES = 2048 * 2**20
+_CACHE_BYTES = 1280 * 2**20
 _EXAMPLES_PER_SPARE = 8
 _NORM_ROWS = 8192
 
@@ -64,6 +65,27 @@ def _steps(structure: Structure, keep: Keep) -> list[Node]:
     ]
 
 
+def _rows_wanted(columns: int, width: int) -> int:
+    """How many rows to fit a layer on. Past `MOST_COLUMNS`, they are the short side."""
+    if columns > MOST_COLUMNS:
+        wanted = MOST_COLUMNS
+    else:
+        wanted = max(
+            _ROWS_PER_COLUMN * columns, min(_USUAL_ROWS, _USUAL_VALUES // width)
+        )
+    return min(wanted, _ROW_BYTES // (4 * (columns + 6 * width)))
+
+
+def _peak_bytes(network: Network) -> dict[Node, int]:
+    """For each node, the most that one example holds at once from there on."""
+    held: set[int] = set()
+    peaks, peak = {}, 1
+    for node in reversed(network.nodes):
+        held = held.difference(node.outputs).union(node.inputs)
+        peaks[node] = peak = max(peak, sum(map(network.example_bytes, held)))
+    return peaks
+
+
 class _Refit:
     def __init__(
         self,
@@ -78,6 +100,7 @@ class _Refit:
         self._originals = {twin: node for node, twin in self._twins.items()}
         self.steps = [self._twins[n] for n in _steps(wide, keep) if n in self._twins]
         self.pending = set(self.steps)
+        self._peaks = _peak_bytes(wide.network)
         self._rng = np.random.default_rng(seed)
         self._chunks = [
             (
@@ -98,18 +121,9 @@ class _Refit:
         self._fit_linear(tail)
 
     def _affordable(self, node: Node) -> list[tuple[int, Cursor, Cursor]]:
-        """The first chunks, as many as can be cached here. The others let go."""
-        network, original = self._wide.network, self._originals[node]
-        later = set(network.nodes[network.nodes.index(original) + 1 :])
-        held = {
-            t for n in later for t in n.inputs if network.makers.get(t) not in later
-        }
-        each = 2 * sum(map(network.example_bytes, {*held, *original.inputs}))
-        count = max(1, _CACHE_BYTES // (each * self._chunks[0][0]))
-        for _, *cursors in self._chunks[count:]:
-            for cursor in cursors:
-                cursor.rewind()
-        return self._chunks[:count]
+        """The first chunks, as many as can be cached from here on."""
+        each = 2 * self._peaks[self._originals[node]] * self._chunks[0][0]
+        return self._chunks[: max(1, _CACHE_BYTES // each)]
 
     def _kept(self, twin: Node) -> np.ndarray | slice:
         """Which of the full model's outputs there the narrow one has."""
@@ -130,12 +144,7 @@ class _Refit:
         """Sampled inputs, targets and added terms, and the number of spare rows."""
         chunks, columns = self._affordable(tail.node), len(design.ids)
         size, width = sum(chunk[0] for chunk in chunks), design.linear.kernel.shape[-1]
-        wanted = (
-            MOST_COLUMNS
-            if columns > MOST_COLUMNS
-            else max(_ROWS_PER_COLUMN * columns, _FEWEST_ROWS)
-        )
-        wanted = min(wanted, _ROW_BYTES // (4 * (columns + 6 * width)))
+        wanted = _rows_wanted(columns, width)
         each = min(max(1, wanted // size), design.positions)
         size = min(size, wanted)
         x, target, added = (
@@ -169,9 +178,13 @@ class _Refit:
         intercept = norm is not None or linear.bias is not None
         x, target, added, spare = self._rows(tail, design)
         sample = x[:: math.ceil(len(x) / _NORM_ROWS)].copy()
-        floor = target <= 0 if tail.rectified else None
-        goal = (np.maximum(target, 0) if tail.rectified else target) - added
-        task = least_squares.Task(goal, floor, spare, intercept)
+        ceiling = None
+        if tail.rectified:
+            ceiling = np.where(target > 0, np.float32(np.inf), np.float32(0))
+            np.maximum(target, 0, out=target)
+        if tail.others:
+            target -= added
+        task = least_squares.Task(target, ceiling, spare, intercept)
         weights, bias = least_squares.solve(x, weights, bias, task)
         if norm is not None and norm.gamma is not None:
             # The kernel keeps its length, and with it its effective learning rate.

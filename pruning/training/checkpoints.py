@@ -71,7 +71,7 @@ class Checkpointer(Hook):
         return plan
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
-        period, within = divmod(self.step, self._periods.steps)
+        period, within = divmod(self.step(batch) + 1, self._periods.steps)
         due = period % self._periods.save_every == 0 or period == self._periods.count
         if due and not within:
             self._save(period)
@@ -92,8 +92,9 @@ class Checkpointer(Hook):
                 keras.ops.isfinite(weight)
             ):
                 raise ValueError(
-                    f"{weight.path} is not finite after step {self.step}, so it is "
-                    "not saved. Earlier checkpoints are intact. Lower `lr`."
+                    f"{weight.path} is not finite after step "
+                    f"{period * self._periods.steps}, so it is not saved. Earlier "
+                    "checkpoints are intact. Lower `lr`."
                 )
         self._before_save()
         tracked = run_folder.variable_lists(self.model, self.model.optimizer)

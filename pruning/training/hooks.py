@@ -11,13 +11,17 @@ Logs = Mapping[str, Any] | None
 class Hook(keras.callbacks.Callback):
     """A Keras callback whose state goes into checkpoints.
 
-    It reads the step from the optimizer, so it works under `Model.fit` too.
+    It counts steps from the optimizer's, so it works under `Model.fit` too.
     """
 
-    @property
-    def step(self) -> int:
-        """The number of updates so far."""
-        return int(self.model.optimizer.iterations.numpy())
+    _first_step = 0
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._first_step = int(self.model.optimizer.iterations.numpy())
+
+    def step(self, batch: int) -> int:
+        """The number of updates before the epoch's batch of this number."""
+        return self._first_step + batch
 
     def get_state(self) -> dict[str, Any]:
         """Named numbers, arrays or strings, always with the same names and shapes."""

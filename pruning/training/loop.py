@@ -14,7 +14,8 @@ from unitprune.methods.objective import Objective
 class Loop:
     """Trains a compiled model's weights with its optimizer, step by step.
 
-    After a step, hooks get the logs `loss`, `lr` and `x` (the batch's first input).
+    To its hooks, a run is one long epoch. After a step they get the logs `loss`,
+    `lr` and `x` (the batch's first input).
     """
 
     def __init__(
@@ -46,10 +47,11 @@ class Loop:
         iterator = iter(batches)
         for hook in self._hooks:
             hook.on_train_begin()
+            hook.on_epoch_begin(0)
         with progress.Progress(title, last_step, "step", initial=first_step) as bar:
-            for step in range(first_step, last_step):
+            for batch, step in enumerate(range(first_step, last_step)):
                 for hook in self._hooks:
-                    hook.on_train_batch_begin(step)
+                    hook.on_train_batch_begin(batch)
                 figures, x = self._update(iterator)
                 loss, lr = figures.numpy().tolist()
                 if not math.isfinite(loss):
@@ -59,10 +61,11 @@ class Loop:
                         "check the data and its scaling."
                     )
                 for hook in self._hooks:
-                    hook.on_train_batch_end(step, {"loss": loss, "lr": lr, "x": x})
+                    hook.on_train_batch_end(batch, {"loss": loss, "lr": lr, "x": x})
                 bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
                 bar.advance()
         for hook in self._hooks:
+            hook.on_epoch_end(0)
             hook.on_train_end()
 
     def _step(self, iterator: Any) -> tuple[tf.Tensor, tf.Tensor]:

@@ -94,17 +94,17 @@ class Logger(Hook):
         self._report, self._every_step = report, every_step
         self._reported = self._step = -1
 
-    def report(self) -> None:
+    def report(self, step: int) -> None:
         """Makes the report now, unless this step has had it."""
-        if self._reported != (step := self.step):
+        if self._reported != step:
             self._reported = step
             self._report(step)
             self._summaries.flush()
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        self._step = self.step
+        self._step = self.step(batch)
         if self._step % self._interval == 0:
-            self.report()
+            self.report(self._step)
         elif self._step % _STEPS_BETWEEN_FLUSHES == 0:
             self._summaries.flush()
 

@@ -127,7 +127,10 @@ def test_solve_nears_the_optimum_of_what_a_relu_lets_through():
 
     start = np.float32([0.7, -0.7, 0, 0])
     task = least_squares.Task(
-        np.float32(target[:, None]), target[:, None] <= 0, 300, True
+        np.float32(target[:, None]),
+        np.float32(np.where(target > 0, np.inf, 0))[:, None],
+        300,
+        True,
     )
     weights, bias = least_squares.solve(x.copy(), start[:3, None], start[3:], task)
 

@@ -32,7 +32,7 @@ class Steps(Hook):
         self.seen = []
 
     def on_train_batch_begin(self, batch, logs=None):
-        self.seen.append(self.step)
+        self.seen.append(self.step(batch))
 
 
 def test_the_loop_and_its_hooks_match_fit():
