@@ -27,11 +27,20 @@ class Case(NamedTuple):
     labels: np.ndarray
 
 
-def _read(paths: list[pathlib.Path], scaling: str) -> np.ndarray:
+def read(paths: list[pathlib.Path], scaling: str) -> np.ndarray:
+    """Square images of one size, scaled."""
     images = np.empty((len(paths), *Image.open(paths[0]).size, 3), np.float32)
     for image, path in zip(images, paths, strict=True):
         image[:] = SCALINGS[scaling](np.float32(Image.open(path).convert("RGB")))
     return images
+
+
+def from_hub(name: str) -> keras.Model:
+    """timm's "resnet18" or "resnet50"."""
+    import keras_hub
+
+    preset = f"hf://timm/{name}.a1_in1k"
+    return keras_hub.models.ImageClassifier.from_preset(preset, preprocessor=None)
 
 
 def load(name: str, data: pathlib.Path, resnet56: pathlib.Path) -> Case:
@@ -41,16 +50,12 @@ def load(name: str, data: pathlib.Path, resnet56: pathlib.Path) -> Case:
         chosen = np.random.default_rng(0).permutation(len(train))[:CALIBRATION_SIZE]
         return Case(
             keras.saving.load_model(resnet56, compile=False),
-            _read([train[index] for index in chosen], "symmetric"),
-            _read(test, "symmetric"),
+            read([train[index] for index in chosen], "symmetric"),
+            read(test, "symmetric"),
             np.unique([path.parent.name for path in test], return_inverse=True)[1],
         )
-    import keras_hub
-
-    preset = f"hf://timm/{name}.a1_in1k"
     calibration, evaluation = (
-        _read(sorted(data.glob(f"imagenet/{x}/*")), "imagenet")
+        read(sorted(data.glob(f"imagenet/{x}/*")), "imagenet")
         for x in ("calibration", "evaluation")
     )
-    model = keras_hub.models.ImageClassifier.from_preset(preset, preprocessor=None)
-    return Case(model, calibration, evaluation, np.arange(len(evaluation)))
+    return Case(from_hub(name), calibration, evaluation, np.arange(len(evaluation)))

@@ -1,6 +1,8 @@
 """`unitprune eval_layer` against a plain loop, on a trained `small_conv`.
 
 python -m benchmarks.sweep_speed RUN_FOLDER
+
+Our time is the median of three whole commands.
 """
 
 import argparse
@@ -77,14 +79,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=pathlib.Path)
     parser.add_argument("--plain", action="store_true", help="Run only the plain loop.")
+    parser.add_argument(
+        "--onednn",
+        nargs="+",
+        choices=("default", "on", "off"),
+        default=["default", "on"],
+        help="Each side's own default, or one setting for both.",
+    )
     args = parser.parse_args()
     if args.plain:
         return plain_loop(args.run)
     rows = []
-    for label, onednn in (("each side's default", None), ("off for both", "0")):
+    for label in args.onednn:
+        onednn = {"default": None, "on": "1", "off": "0"}[label]
         child = processes.measure(["-m", __spec__.name, args.run, "--plain"], onednn)
         plain = json.loads(child.output)
-        usage, figures = ours(args.run, onednn)
+        runs = [ours(args.run, onednn) for _ in range(3)]
+        usage, figures = sorted(runs, key=lambda run: run[0].seconds)[1]
         gaps = np.abs(figures - np.reshape(plain["figures"], (-1, 4)))
         times = plain["seconds"], usage.seconds, plain["seconds"] / usage.seconds
         gap = (f"{gaps[:, first::2].max():.1g}" for first in (0, 1))

@@ -102,6 +102,7 @@ class _Reader:
     def arrays(
         self, size: int, start: int, number: int
     ) -> tuple[np.ndarray, np.ndarray]:
+        @tf.autograph.experimental.do_not_convert
         def decode(
             records: tf.Tensor, labels: tf.Tensor
         ) -> tuple[tf.Tensor, tf.Tensor]:

@@ -212,6 +212,7 @@ class _Job:
     def cut(self, budget: Budget, share: float) -> tuple[Keep, Structure]:
         method = self._method
         keep = self._planner.choose(budget, share, method.scorer, method.allocation)
+        self._planner.release()
         return keep, self._planner.cut(keep, method.repair)
 
     def result(self, keep: Keep, narrow: Structure) -> Result:

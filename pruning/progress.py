@@ -9,7 +9,8 @@ _FORMAT = (
     "{l_bar}{bar}| {n:.0f}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}{postfix}]"
 )
 _SECONDS_BEFORE_ESTIMATE = 8
-_SECONDS_BETWEEN_LOG_LINES = 10
+_SECONDS_BEFORE_PART = 2
+_SECONDS_BETWEEN_LOG_LINES = 5
 
 
 class Progress(tqdm.tqdm):
@@ -45,5 +46,5 @@ class Progress(tqdm.tqdm):
 
 def if_slow(title: str | None, total: int | None, unit: str) -> Progress:
     """A bar for part of a job, shown once it has taken a while, if titled."""
-    options = {"delay": _SECONDS_BEFORE_ESTIMATE, "leave": False, "disable": not title}
+    options = {"delay": _SECONDS_BEFORE_PART, "leave": False, "disable": not title}
     return Progress(title or "", total, unit, **options)

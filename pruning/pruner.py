@@ -75,6 +75,11 @@ class UnitPruner:
         masks.attach(self._structure, (g for g in self._structure.groups if g.maskable))
 
     @property
+    def is_bp(self) -> bool:
+        """Whether the repair is bias propagation."""
+        return self.repair == "mean"
+
+    @property
     def plan(self) -> Plan:
         """The units that stay, so far."""
         return self._structure.plan(masks.current(self._structure))

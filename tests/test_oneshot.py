@@ -14,6 +14,7 @@ from unitprune import data
 from unitprune.graph import sampling
 from unitprune.methods import assessment, covariance, design, sequential
 from unitprune.methods.planner import Planner
+from unitprune.models import model_load
 
 
 @pytest.fixture(autouse=True)
@@ -355,6 +356,13 @@ def test_wrongly_scaled_data_is_refused_unless_overridden(scale):
     assert unitprune.prune(
         model, scale(x[:100]), keep_macs=0.5, check_scaling=False
     ).plan.keep
+
+
+def test_raw_pixels_are_refused_without_batch_norm_too(digits_run, no_long_work):
+    model, (x, _) = model_load.get_model(load_path=digits_run), digits()[1]
+
+    with pytest.raises(ValueError, match="scaled wrongly"):
+        unitprune.prune(model, (x + 1) * 127.5, keep_macs=0.5)
 
 
 def test_constant_predictions_are_refused(no_long_work):

@@ -102,6 +102,21 @@ def padded():
 
 
 @model
+def pooled():
+    return chain(
+        (9, 9, 2),
+        conv(4, "a", activation="tanh"),
+        conv(5, "b"),
+        layers.ReLU(),
+        layers.MaxPooling2D(3, 2, "same"),
+        conv(4, "c", activation="relu"),
+        layers.MaxPooling2D(),
+        layers.Flatten(),
+        layers.Dense(3, name="out"),
+    )
+
+
+@model
 def norm_after_flatten():
     return chain(
         (4, 3, 2),

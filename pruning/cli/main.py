@@ -27,6 +27,13 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     return parser.parse_args(argv[1:] or ["--help"])
 
 
+def _expected_errors() -> tuple[type[Exception], ...]:
+    """Bad input, and what TensorFlow raises for damaged data or too little memory."""
+    tf = sys.modules.get("tensorflow")
+    kinds = ("DataLossError", "NotFoundError", "ResourceExhaustedError") if tf else ()
+    return ValueError, OSError, *(getattr(tf.errors, kind) for kind in kinds if tf)
+
+
 def _run(args: argparse.Namespace) -> int:
     logger = logging.getLogger("unitprune")
     logger.addHandler(logging.StreamHandler())
@@ -37,7 +44,7 @@ def _run(args: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         print("\nInterrupted. Run the same command again to go on.", file=sys.stderr)
         return _INTERRUPTED
-    except (ValueError, OSError) as error:
+    except _expected_errors() as error:
         if absl_logging.level_debug():
             raise
         # gin appends the chain of configurables that the error passed through.

@@ -1,6 +1,7 @@
 """Starts TensorFlow for a command: quietly, and with its fastest CPU kernels."""
 
 import contextlib
+import gc
 import importlib
 import os
 import platform
@@ -15,8 +16,21 @@ def start_tensorflow() -> None:
         # TensorFlow leaves oneDNN off on processors with only AVX2, where it helps too.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    with quietly():
-        importlib.import_module("tensorflow").config.list_physical_devices()
+    # The import makes a million objects that live to the end. Searching them for
+    # garbage, again and again and once more at exit, takes over a second.
+    gc.disable()
+    # Keras imports these if it can, for extras that no command uses: half a second.
+    hidden = [name for name in ("matplotlib", "sklearn") if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        with quietly():
+            importlib.import_module("tensorflow").config.list_physical_devices()
+            importlib.import_module("keras")
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+        gc.freeze()
+        gc.enable()
 
 
 @contextlib.contextmanager

@@ -1,11 +1,14 @@
 """The little that differs between Keras's backends."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import keras
 
 Tensor = Any
+
+_TRACING = threading.RLock()
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -27,13 +30,14 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         shapes = [tuple(x.shape) for x in flat]
         shapes[:batched] = [shape and (None, *shape[1:]) for shape in shapes[:batched]]
         key = tuple(zip(shapes, (x.dtype for x in flat), strict=True))
-        if key not in traces:
-            layout = tf.nest.map_structure(lambda x: 0, (batch, *others))
-            # No XLA: on a CPU it is slower than TensorFlow's own kernels.
-            traces[key] = tf.function(
-                lambda *xs: function(*tf.nest.pack_sequence_as(layout, xs)),
-                autograph=False,
-            ).get_concrete_function(*(tf.TensorSpec(*spec) for spec in key))
+        with _TRACING:
+            if key not in traces:
+                layout = tf.nest.map_structure(lambda x: 0, (batch, *others))
+                # No XLA: on a CPU it is slower than TensorFlow's own kernels.
+                traces[key] = tf.function(
+                    lambda *xs: function(*tf.nest.pack_sequence_as(layout, xs)),
+                    autograph=False,
+                ).get_concrete_function(*(tf.TensorSpec(*spec) for spec in key))
         return traces[key](*flat)
 
     return run

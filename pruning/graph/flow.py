@@ -121,6 +121,7 @@ class Facts:
         activation: The name of the activation that it ends with, if any.
         mixes: Whether that activation mixes the units, as softmax does.
         passes_shift: Whether a constant added to an input adds to the output.
+        takes_max: Whether it is max pooling.
         offset: Its bias or mean, which can take up a constant.
         norm: Its variables, if it is batch norm.
         macs: Multiply-accumulates of a layer with no `linear`. None: unknown.
@@ -132,6 +133,7 @@ class Facts:
     activation: str | None = None
     mixes: bool = False
     passes_shift: bool = False
+    takes_max: bool = False
     offset: Offset | None = None
     norm: Norm | None = None
     macs: int | None = None

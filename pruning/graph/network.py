@@ -209,6 +209,12 @@ class Network:
             )
         return found[0]
 
+    def only_reader(self, node: Node) -> Node | None:
+        """The one node that uses a node's output, if nothing else does."""
+        tensor = node.outputs[0]
+        readers = self.readers[tensor]
+        return readers[0] if len(readers) == 1 and tensor not in self.outputs else None
+
     def needed(self, given: Collection[int], wanted: Iterable[int]) -> list[Node]:
         """The nodes that must run to get from the `given` tensors to the `wanted`."""
         missing = set(wanted)

@@ -73,6 +73,8 @@ class _Reservoir:
         self._arrays = [np.empty((size, *x.shape[1:]), x.dtype) for x in _arrays(first)]
 
     def offer(self, batch: Chunk, keys: np.ndarray) -> None:
+        if keys.min() >= self._keys.max():
+            return
         best = np.argpartition(np.concatenate([self._keys, keys]), self.size - 1)
         rows = np.sort(best[: self.size][best[: self.size] >= self.size]) - self.size
         slots = best[self.size :][best[self.size :] < self.size]

@@ -12,10 +12,12 @@ from unitprune.graph.structure import Group, Structure
 from unitprune.methods import allocation
 
 
-def free_groups(structure: Structure, exclude: str | Iterable[str]) -> list[Group]:
+def free_groups(
+    structure: Structure, exclude: str | Iterable[str] | None
+) -> list[Group]:
     """The groups that may lose units. `exclude` names layers, or nested models."""
     network, spared = structure.network, ~structure.keep_all()
-    for name in [exclude] if isinstance(exclude, str) else exclude:
+    for name in [exclude] if isinstance(exclude, str) else exclude or ():
         inside = [
             n
             for n in network.nodes

@@ -153,7 +153,7 @@ def sensitivities(
     most = min(examples.size(), max(_GRADIENT_EXAMPLES, 4 * tape))
     designs = {node: Design(structure, node) for node in nodes}
     rows, seen = collections.defaultdict(list), 0
-    for chunk in examples.chunks(min(tape, most)):
+    for chunk in examples.chunks(min(tape, most), "gradients"):
         gradients = _gradients(structure, chunk.inputs, nodes, outputs, rng)
         for node, gradient in zip(nodes, gradients, strict=True):
             values = np.moveaxis(as_array(gradient), designs[node].linear.axis, -1)

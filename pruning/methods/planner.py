@@ -9,6 +9,7 @@ import numpy as np
 from unitprune import checks, progress
 from unitprune.graph import costs, rebuild, shrink
 from unitprune.graph.examples import Chunk, Examples
+from unitprune.graph.network import Node
 from unitprune.graph.structure import Group, Keep, Structure
 from unitprune.methods import (
     calibration,
@@ -21,6 +22,7 @@ from unitprune.methods import (
 )
 from unitprune.methods.allocation import Allocator
 from unitprune.methods.budget import Budget
+from unitprune.methods.covariance import Covariance
 from unitprune.methods.design import Design, Folded
 from unitprune.methods.distance import Output
 from unitprune.methods.elimination import Curve
@@ -115,7 +117,7 @@ class Planner:
         if repair_name != "refit":
             first = self._statistics.repair(repair_name, keep)
         else:
-            first = self._head_start(keep)
+            first = refit.local_refit(self._head_starts, keep)
         twins = dict(
             zip(map(id, wide.model.weights), narrow.model.weights, strict=True)
         )
@@ -125,18 +127,21 @@ class Planner:
             sequential.refit_model(wide, narrow, keep, self._sample, self._seed)
         return narrow
 
-    def _head_start(self, keep: Keep) -> repair.Repair:
-        """A local refit of the layers that the sequential one skips or fits poorly."""
+    def release(self) -> None:
+        """Frees what only another scorer's curves would need."""
+        if "covariances" in vars(self._statistics):
+            self._statistics.covariances = self._head_starts
+
+    @functools.cached_property
+    def _head_starts(self) -> dict[Node, Covariance]:
+        """The layers that the sequential refit skips or fits poorly get a local one."""
         wide = self._structure
-        cut = (group for group in self._groups if not keep[group.ids].all())
         nodes = [
             node
-            for node in wide.consumers_of(cut)
+            for node in wide.consumers_of(self._groups)
             if wide.network.is_shared(node) or Folded(Design(wide, node)).places > 1
         ]
-        return refit.local_refit(
-            {node: self._statistics.covariances[node] for node in nodes}, keep
-        )
+        return {node: self._statistics.covariances[node] for node in nodes}
 
     def _score(self, scorer: scoring.Scorer, group: Group) -> np.ndarray:
         return scoring.score(scorer, self._statistics, group)
@@ -153,7 +158,7 @@ class Planner:
         orders = {
             g: None if own_order else self._order(scorer, g) for g in self._groups
         }
-        curves = {}
+        curves, covariances = {}, statistics.covariances
         with progress.if_slow("ordering units", len(orders), "group") as bar:
             for group, order in orders.items():
                 curves[group] = statistics.curve(group, order)
@@ -163,7 +168,7 @@ class Planner:
         return calibration.calibrate(
             self._structure,
             curves,
-            statistics.covariances,
+            covariances,
             statistics.meter.outputs,
             self._probes,
         )

@@ -14,6 +14,9 @@ _MOST_EXAMPLES = 64
 # How far the spread may be from batch norm's, if all its units are off alike. A
 # frozen layer was often trained on other data, and gets more room.
 _MOST_RATIO, _MOST_RATIO_IF_FROZEN, _MOST_RATIO_EVER = 1.7, 3.5, 20
+# Between the logits of the two likeliest classes.
+_LARGEST_MARGIN = 45
+_LARGEST_SCALED_PIXEL = 20
 
 
 def require_finite(sample: Chunk) -> None:
@@ -30,7 +33,11 @@ def require_plausible(
     structure: Structure, sample: Chunk, outputs: Sequence[Output]
 ) -> None:
     """Refuses data that is far from batch norm's statistics, or all looks alike."""
-    if sample.size < _FEWEST_EXAMPLES:
+    offsets = [
+        facts.offset.variable for facts in structure.facts.values() if facts.offset
+    ]
+    untrained = offsets and not any(as_array(offset).any() for offset in offsets)
+    if untrained or sample.size < _FEWEST_EXAMPLES:
         return
     network = structure.network
     inputs = sample.part(
@@ -45,6 +52,14 @@ def require_plausible(
     )
     if not problem and all(map(_is_constant, outputs, values)):
         problem = "the model predicts the same for every example"
+    # A large linear output could be a regression, unless it comes from raw pixels.
+    pixels = inputs[0].ndim == 4 and inputs[0].max() > _LARGEST_SCALED_PIXEL
+    if not problem and (
+        outputs[0].kind == "softmax" or (pixels and outputs[0].is_multiclass)
+    ):
+        second, first = np.sort(as_array(outputs[0].scores(values[0]))).T[-2:]
+        if np.median(first - second) > _LARGEST_MARGIN:
+            problem = "the model's predictions are saturated"
     if problem:
         ranges = " and ".join(
             f"{x.min():.3g} to {x.max():.3g}" for x in inputs if x.dtype.kind != "U"

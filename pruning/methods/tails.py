@@ -35,18 +35,11 @@ def find_tail(structure: Structure, node: Node, pending: Collection[Node]) -> Ta
     if facts[node].activation != "linear":
         return Tail(node, None, (), node, facts[node].activation in _RECTIFIERS)
 
-    def only_reader(last: Node) -> Node | None:
-        tensor = last.outputs[0]
-        readers = network.readers[tensor]
-        return (
-            readers[0] if len(readers) == 1 and tensor not in network.outputs else None
-        )
-
     end, norm, others = node, None, tuple[int, ...]()
-    reader = only_reader(end)
+    reader = network.only_reader(end)
     if reader and is_own_norm(structure, reader, structure.linear(node).axis):
         end = norm = reader
-        reader = only_reader(end)
+        reader = network.only_reader(end)
     if reader and facts[reader].role is Role.POINTWISE and facts[reader].passes_shift:
         rest = tuple(tensor for tensor in reader.inputs if tensor != end.outputs[0])
         shape = network.specs[end.outputs[0]].shape
@@ -55,7 +48,7 @@ def find_tail(structure: Structure, node: Node, pending: Collection[Node]) -> Ta
             n in pending for n in network.needed(network.inputs, rest)
         ):
             end, others = reader, rest
-            reader = only_reader(end)
+            reader = network.only_reader(end)
     # A linear layer that reads the target may end with a ReLU of its own.
     is_activation = reader is not None and facts[reader].role is Role.POINTWISE
     rectified = (
@@ -71,3 +64,24 @@ def is_own_norm(structure: Structure, node: Node, axis: int | None = None) -> bo
         return False
     rank = len(network.specs[node.outputs[0]].shape)
     return axis is None or (facts.offset.axis - axis) % rank == 0
+
+
+def rectified_pooling(structure: Structure, node: Node) -> list[Node]:
+    """The ReLU layer, if any, and the max pooling that follow a linear layer.
+
+    A bias and a ReLU keep the order of values, so that pooling may as well come
+    first. The list is empty if the layer is not followed by just these.
+    """
+    network, facts = structure.network, structure.facts
+    chain, reader = [node], network.only_reader(node)
+    if reader and facts[node].activation == "linear" and not facts[reader].linear:
+        chain.append(reader)
+        reader = network.only_reader(reader)
+    if (
+        reader
+        and facts[reader].takes_max
+        and facts[chain[-1]].activation in _RECTIFIERS
+    ):
+        units = (structure.units.get(each.outputs[0]) for each in (node, reader))
+        return [*chain[1:], reader] if all(units) else []
+    return []

@@ -1,5 +1,6 @@
 """Loss and accuracy as they would be after a cut, with no change to the model."""
 
+import concurrent.futures
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from unitprune.graph.backend import Tensor
 from unitprune.graph.examples import Examples
 from unitprune.graph.network import Node
 from unitprune.graph.structure import Group, Keep, Structure
-from unitprune.methods import refit, repair
+from unitprune.methods import refit, repair, tails
 from unitprune.methods.evaluation import require_finite
 from unitprune.methods.objective import Objective
 from unitprune.methods.statistics import Statistics
@@ -36,13 +37,14 @@ class Ladder(NamedTuple):
 class _Rung(NamedTuple):
     """One cut with the repairs that leave kernels alone, as compiled arguments.
 
-    `totals` has a view [sets, 2] of the results for each entry of `shifts`.
+    `totals` has, for each entry of `shifts`, views [sets, 2] of the results that it
+    gives. It is empty if another ladder's rung gives them all.
     """
 
     dropped: Any
     lives: list[Tensor]
     shifts: list[list[Tensor]]
-    totals: list[np.ndarray]
+    totals: list[list[np.ndarray]]
 
 
 class _Refitted(NamedTuple):
@@ -89,8 +91,10 @@ class Trials:
         totals = [
             np.zeros((len(sets), len(x.cuts), len(x.repairs), 2)) for x in ladders
         ]
+        seen: dict[Any, list[list[np.ndarray]]] = {}
         rungs = [
-            self._rungs(statistics, *pair) for pair in zip(ladders, totals, strict=True)
+            self._rungs(statistics, *pair, seen)
+            for pair in zip(ladders, totals, strict=True)
         ]
         refits = self._refits(statistics, ladders, totals)
         size = sum(
@@ -102,7 +106,11 @@ class Trials:
         for number in range(passes):
             refitted = list(itertools.islice(refits, at_once))
             for index, examples in enumerate(sets):
-                for chunk in examples.chunks(self._structure.network.chunk_size()):
+                # Even chunks: a short last one would cost as many calls as a full one.
+                chunks = max(
+                    1, round(examples.size() / self._structure.network.chunk_size())
+                )
+                for chunk in examples.chunks(-(-examples.size() // chunks)):
                     labels = _tensors(self._objective.labels(chunk))
                     self._add(
                         index, chunk.inputs, labels, [] if number else rungs, refitted
@@ -121,23 +129,32 @@ class Trials:
     ) -> None:
         """Adds one chunk of set number `index` to the totals."""
         cached, whole = self._start(inputs)
-        for rungs in ladders:
+
+        def descend(rungs: list[_Rung]) -> None:
             products = whole
             for rung in rungs:
                 if rung.dropped:
                     products = self._drop((cached, products), rung.dropped)
+                if not rung.totals:
+                    continue
                 found = self._finish(
                     (cached, products, labels), rung.lives, rung.shifts
                 )
-                for total, each in zip(rung.totals, found, strict=True):
-                    total[index] += keras.ops.convert_to_numpy(each)
+                for views, each in zip(rung.totals, found, strict=True):
+                    for total in views:
+                        total[index] += np.asarray(each)
+
+        # The calls are too short to fill the cores, so two ladders go at once.
+        with concurrent.futures.ThreadPoolExecutor(2) as pool:
+            list(pool.map(descend, ladders))
         for cut in refitted:
             found = self._refitted((cached, labels), cut.kernels, cut.shifts)
             cut.totals[index] += keras.ops.convert_to_numpy(found)
 
     def _rungs(
-        self, statistics: Statistics, ladder: Ladder, totals: np.ndarray
+        self, statistics: Statistics, ladder: Ladder, totals: np.ndarray, seen: Any
     ) -> list[_Rung]:
+        """A ladder's rungs. Scorers often agree on a cut, which `seen` remembers."""
         columns = [i for i, name in enumerate(ladder.repairs) if name != "refit"]
         cuts, before, ids = (
             np.array(ladder.cuts),
@@ -155,6 +172,11 @@ class Trials:
         rungs = []
         for i in range(len(cuts) if columns else 0):
             shifts = {"none": {}, "mean": {node: x[i] for node, x in means.items()}}
+            key = cuts[i].tobytes(), *(ladder.repairs[column] for column in columns)
+            is_new = key not in seen
+            views = seen.setdefault(key, [[] for _ in columns])
+            for same, column in zip(views, columns, strict=True):
+                same.append(totals[:, i, column])
             rungs.append(
                 _Rung(
                     _tensors([each[i] for each in dropped] if steps[i].any() else []),
@@ -163,7 +185,7 @@ class Trials:
                         self._shifts(shifts[ladder.repairs[column]])
                         for column in columns
                     ],
-                    [totals[:, i, column] for column in columns],
+                    views if is_new else [],
                 )
             )
         return rungs
@@ -226,15 +248,19 @@ class Trials:
         for node, live in zip(self._later, lives, strict=True):
             kernel = structure.linear(node).kernel
             kernels[node] = kernel.value * keras.ops.cast(live, kernel.dtype)[:, None]
+        # Pooling first serves all repairs, and leaves less to add and to rectify.
+        chains = [tails.rectified_pooling(structure, node) for node in self._first]
+        products = [
+            c[-1]([x])[0] if c else x for c, x in zip(chains, products, strict=True)
+        ]
         found = []
         for each in shifts:
             shift, given = dict(zip(self._consumers, each, strict=True)), dict(known)
-            for node, product in zip(self._first, products, strict=True):
-                linear, tensor = structure.linear(node), node.outputs[0]
+            for node, chain, product in zip(self._first, chains, products, strict=True):
+                linear, tensor = structure.linear(node), [node, *chain][-1].outputs[0]
                 total = linear.add_bias(product, shift[node])
-                given[tensor] = linear.activate(
-                    total, structure.network.specs[tensor].dtype
-                )
+                x = linear.activate(total, structure.network.specs[tensor].dtype)
+                given[tensor] = chain[0]([x])[0] if len(chain) == 2 else x
             outputs = refit.run_repaired(structure, given, kernels, shift)
             found.append(self._objective.totals(labels, outputs))
         return found

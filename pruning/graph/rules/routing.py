@@ -39,6 +39,7 @@ def dropout(layer: Any, flow: Flow) -> None:
 def pooling(layer: Any, flow: Flow) -> None:
     flow.carry(Role.ROUTING, channel_axis(layer))
     flow.facts.passes_shift = True
+    flow.facts.takes_max = isinstance(layer, tuple(_classes("MaxPooling")))
 
 
 @rule(*_classes("ZeroPadding"))
