@@ -67,6 +67,11 @@ class Mirror(torch.nn.Module):
             x = functional.max_pool2d(x, op.pool_size, op.strides)
         elif kind == "GlobalAveragePooling2D":
             x = functional.adaptive_avg_pool2d(x, 1).flatten(1)
+        elif kind == "Normalization":
+            mean, variance = (
+                torch.tensor(np.reshape(v, (-1, 1, 1))) for v in (op.mean, op.variance)
+            )
+            x = (x - mean) / variance.sqrt()
         elif kind == "Add":
             x = x + xs[1]
         elif kind in ("ReLU", "Activation"):

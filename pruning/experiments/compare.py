@@ -166,22 +166,11 @@ class _Store:
 
     def __init__(self, folder: pathlib.Path) -> None:
         self._folder, self._path = folder, folder / outdirs.COMPARE_RECORD
-        outdirs.refuse_other_kinds(folder, outdirs.COMPARE_RECORD)
-        self.rows: dict[tuple[Any, ...], Row] = {}
-        self._made_from: dict[str, Any] = {}
-        if not self._path.exists():
-            outdirs.refuse_results(
-                folder, [compare_table.FILE], f"but no {self._path.name}"
-            )
-            return
-        content = files.from_json(
-            self._path.read_bytes(), _VERSION, ("made_from", "rows"), self._path
-        )
-        try:
-            self._made_from = dict(content["made_from"])
-            rows = [Row(**row) for row in content["rows"]]
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{self._path} is damaged: {error}.") from None
+        with outdirs.stored(
+            folder, self._path.name, compare_table.FILE, _VERSION
+        ) as content:
+            self._made_from = dict(content["made_from"]) if content else {}
+            rows = [Row(**row) for row in content["rows"]] if content else []
         self.rows = {dataclasses.astuple(row)[:5]: row for row in rows}
 
     def require(self, settings: Mapping[str, Any]) -> None:

@@ -5,6 +5,7 @@ import glob
 import logging
 import pathlib
 from collections.abc import Iterator
+from typing import Any
 
 import gin
 import keras
@@ -60,6 +61,26 @@ def refuse_other_kinds(folder: pathlib.Path, own_record: str) -> None:
     for record, owner in _OWNERS.items():
         if record != own_record:
             refuse_results(folder, [record], f"from {owner}")
+
+
+@contextlib.contextmanager
+def stored(
+    folder: pathlib.Path, record: str, table: str, version: int
+) -> Iterator[dict[str, Any]]:
+    """Yields the content of an experiment's record, which is empty for a new folder.
+
+    An error while the block takes it apart is reported as damage to the file.
+    """
+    refuse_other_kinds(folder, record)
+    path, content = folder / record, {}
+    if path.exists():
+        content = files.from_json(path.read_bytes(), version, (), path)
+    else:
+        refuse_results(folder, [table], f"but no {record}")
+    try:
+        yield content
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged: {error}.") from None
 
 
 def begin_or_resume(

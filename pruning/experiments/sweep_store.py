@@ -43,22 +43,13 @@ class SweepStore:
 
     def __init__(self, folder: pathlib.Path) -> None:
         self._folder, self._path = folder, folder / outdir.SWEEP_RECORD
-        outdir.refuse_other_kinds(folder, outdir.SWEEP_RECORD)
         self._curves: dict[str, Curve] = {}
-        if not self._path.exists():
-            outdir.refuse_results(
-                folder, [sweep_table.FILE], f"but no {self._path.name}"
-            )
-            return
-        content = files.from_json(
-            self._path.read_bytes(), _VERSION, ["curves"], self._path
-        )
-        try:
-            for name, curve in content["curves"].items():
+        with outdir.stored(
+            folder, self._path.name, sweep_table.FILE, _VERSION
+        ) as content:
+            for name, curve in content["curves"].items() if content else ():
                 points = [Point(**point) for point in curve["points"]]
                 self._curves[name] = Curve(dict(curve["made_from"]), points)
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{self._path} is damaged: {error}.") from None
 
     def is_done(self, name: str, made_from: Mapping[str, Any]) -> bool:
         """Whether a curve is there. One that was made from anything else is refused.

@@ -56,9 +56,13 @@ def _types(kind: Any) -> dict[str, Any]:
 def read(kind: type[Record], path: pathlib.Path) -> list[Record]:
     """Reads a table, also after an editor or a spreadsheet has saved it again."""
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            reader = csv.reader(file, skipinitialspace=True)
-            rows = [(reader.line_num, row) for row in reader if "".join(row).strip()]
+        text = path.read_text(encoding="utf-8-sig")
+        # Spreadsheets in many countries save with semicolons.
+        delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+        reader = csv.reader(
+            io.StringIO(text), delimiter=delimiter, skipinitialspace=True
+        )
+        rows = [(reader.line_num, row) for row in reader if "".join(row).strip()]
     except (UnicodeDecodeError, csv.Error) as error:
         raise ValueError(f"{path} is not CSV text in UTF-8: {error}.") from None
     header = (
@@ -68,8 +72,8 @@ def read(kind: type[Record], path: pathlib.Path) -> list[Record]:
         name for name in (*_types(kind), "version") if header.count(name) != 1
     ]:
         raise ValueError(
-            f"The first line of {path} must name each column once, with commas "
-            f"between them. It does not for: {', '.join(missing)}."
+            f"The first line of {path} must name each column once. It does "
+            f"not for: {', '.join(missing)}."
         )
     if len(rows) == 1:
         raise ValueError(f"{path} has no points. Run the experiment again.")

@@ -31,6 +31,8 @@ TEXT = sweep_table.to_csv(POINTS)
         "\ufeff" + TEXT.replace("\n", "\r\n"),
         "\n" + TEXT.replace("\n", "\n,,\n\n"),
         TEXT.replace(",", ", "),
+        TEXT.replace(",", ";"),
+        TEXT.replace(",", "\t"),
         TEXT.replace("test_loss", "Test Loss"),
     ],
 )
@@ -42,7 +44,7 @@ def test_a_resaved_table_reads_the_same(tmp_path, text):
     ("text", "message"),
     [
         ("", "first line"),
-        (TEXT.replace(",", ";"), "with commas"),
+        (TEXT.replace("seed", "sead"), "does not for: seed"),
         (
             TEXT.replace("2.25", '"2,25"'),
             "Line 3 .* `test_loss` must be a plain number",
