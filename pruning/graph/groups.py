@@ -13,7 +13,7 @@ import scipy.sparse.csgraph
 from unitprune.graph import rules, trace
 from unitprune.graph.examples import Examples
 from unitprune.graph.flow import Facts, Flow, Ids, Ledger, Role, Units
-from unitprune.graph.network import Network, Node
+from unitprune.graph.network import Entry, Network, Node
 from unitprune.graph.structure import Group, Structure
 
 
@@ -28,6 +28,7 @@ def find_groups(network: Network) -> Structure:
     ledger = Ledger()
     flows = [_declare(network, ledger, node) for node in network.nodes]
     _lock_exposed(network, ledger, flows)
+    _lock_sequence_masked(network, flows)
     made = {f.node: ids for f in flows for ids in f.facts.widths.values()}
     renamed, owner = _number_units(ledger, list(made.values()))
 
@@ -106,6 +107,23 @@ def _lock_exposed(network: Network, ledger: Ledger, flows: list[Flow]) -> None:
                 for ids in weight.axes if weight else ():
                     if ids is not None:
                         flow.lock(ids, f"{flow.label} shares their weights")
+
+
+def _lock_sequence_masked(network: Network, flows: list[Flow]) -> None:
+    """Locks the units of padded sequences.
+
+    Keras hides their mask on the tensor, where it would be lost at a tap or a cache.
+    """
+    masked: set[int] = set()
+    for flow in flows:
+        op, tensor = flow.node.op, flow.node.outputs[0]
+        starts = getattr(op, "mask_zero", False) or isinstance(op, keras.layers.Masking)
+        carries = getattr(op, "supports_masking", isinstance(op, Entry))
+        is_sequence = len(getattr(network.specs[tensor], "shape", ())) > 2
+        if starts or (carries and is_sequence and masked & set(flow.node.inputs)):
+            masked.add(tensor)
+            if units := flow.outgoing():
+                flow.lock(units.ids, f"{flow.label} works on a masked sequence")
 
 
 def _components(count: int, pairs: list[tuple[Ids, Ids]]) -> np.ndarray:

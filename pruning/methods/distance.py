@@ -23,7 +23,7 @@ _TINY = 1e-30
 _SIGMOID_MARGIN = 1e-7
 _EXAMPLES_TO_JUDGE_BY = 64
 # Classes compete on one scale, and quantities such as age and income do not.
-_MOST_UNEVEN_LOGITS = 4
+_MOST_UNEVEN_LOGITS, _MOST_UNEVEN_IF_MANY, _MANY = 4, 20, 8
 
 
 def _outputs(structure: Structure, examples: Examples) -> list[np.ndarray]:
@@ -183,7 +183,8 @@ def _are_logits(
     low, high = np.percentile(spread, (5, 95))
     # A map with the size of an image is more often an image than a segmentation.
     is_image = x.ndim > 2 and x.shape[-1] == 3
-    return not is_image and bool(high <= _MOST_UNEVEN_LOGITS * low)
+    most = _MOST_UNEVEN_IF_MANY if len(spread) >= _MANY else _MOST_UNEVEN_LOGITS
+    return not is_image and bool(high <= most * low)
 
 
 def total_distance(

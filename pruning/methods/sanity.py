@@ -14,6 +14,8 @@ _MOST_EXAMPLES = 64
 # How far the spread may be from batch norm's, if all its units are off alike. A
 # frozen layer was often trained on other data, and gets more room.
 _MOST_RATIO, _MOST_RATIO_IF_FROZEN, _MOST_RATIO_EVER = 1.7, 3.5, 20
+# If the means are off too, in standard deviations, a smaller ratio is plain enough.
+_MOST_SHIFT, _MOST_RATIO_IF_SHIFTED = 0.4, 1.4
 # Between the logits of the two likeliest classes.
 _LARGEST_MARGIN = 45
 _LARGEST_SCALED_PIXEL = 20
@@ -87,7 +89,9 @@ def _norm_problem(structure: Structure, node: Node, x: np.ndarray) -> str | None
     gap = float(np.median(gaps))
     # A wrong scale moves all units alike. Statistics that are merely stale do not.
     alike = _scatter(gaps) < 0.5 * _scatter(expected)
-    most = _MOST_RATIO if node.op.trainable else _MOST_RATIO_IF_FROZEN
+    shifts = np.square(rows.mean(axis=0) - as_array(norm.mean))[usable] / stored[usable]
+    most = _MOST_RATIO_IF_SHIFTED if shifts.mean() > _MOST_SHIFT**2 else _MOST_RATIO
+    most = most if node.op.trainable else _MOST_RATIO_IF_FROZEN
     if abs(gap) < np.log(most if alike else _MOST_RATIO_EVER):
         return None
     return (

@@ -96,6 +96,16 @@ def test_a_layer_that_an_unknown_one_also_holds_is_locked():
     assert "shares their weights" in groups(keras.Model(inputs, outputs))["a"].locked
 
 
+def test_a_masked_sequence_is_locked_and_what_follows_is_not():
+    steps = layers.Embedding(9, 4, mask_zero=True), layers.Dense(5, "relu", name="a")
+    rest = layers.GlobalAveragePooling1D(), layers.Dense(6, name="b"), layers.Dense(2)
+    model = zoo.chain((4,), *steps, *rest)
+
+    assert "masked sequence" in groups(model)["a"].locked
+    small = unitprune.remove_units(model, {"b": [0]}, data=np.array([[3, 1, 0, 0]]))
+    assert small.get_layer("b").units == 5
+
+
 def test_softmax_makes_a_group_inexact_only_along_its_units():
     def group(axis):
         parts = layers.Dense(4, name="a"), layers.Softmax(axis), layers.Dense(2)
