@@ -52,8 +52,11 @@ def peer(name: str, case: Case) -> None:
     """Prints the rows of Torch-Pruning."""
     from benchmarks import torch_pruning_peer as torch_side
 
-    for share in oneshot_models.BUDGETS[name]:
-        setting, start = torch_side.SETTINGS[name, share], time.perf_counter()
+    shares = oneshot_models.BUDGETS[name]
+    for share, setting in [
+        (x, s) for x in shares for s in torch_side.SETTINGS[name, x]
+    ]:
+        start = time.perf_counter()
         net, reached = torch_side.prune(case.model, case.calibration, share, setting)
         seconds = time.perf_counter() - start
         top1 = _top1(torch_side.predict(net, case.images), case)

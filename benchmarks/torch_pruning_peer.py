@@ -14,15 +14,16 @@ from unitprune.graph.structure import Structure
 _BATCH = 50
 _TAYLOR_EXAMPLES = 250
 
-# The best of 16 settings for each row: importance, ranking, and whether residual
+# For each row, what won among 16 settings: importance, ranking, and whether residual
 # channels are pruned.
+_RANKINGS = ("global", "isomorphic")
 SETTINGS = {
-    ("resnet56", 0.5): ("magnitude", "global", False),
-    ("resnet56", 0.4): ("magnitude", "local", False),
-    ("resnet18", 0.667): ("taylor", "global", False),
-    ("resnet18", 0.5): ("taylor", "global", True),
-    ("resnet50", 0.667): ("taylor", "isomorphic", False),
-    ("resnet50", 0.5): ("taylor", "isomorphic", False),
+    ("resnet56", 0.5): [("magnitude", "global", False)],
+    ("resnet56", 0.4): [("magnitude", "local", False)],
+    ("resnet18", 0.667): [("taylor", each, False) for each in _RANKINGS],
+    ("resnet18", 0.5): [("taylor", each, True) for each in _RANKINGS],
+    ("resnet50", 0.667): [("taylor", each, False) for each in _RANKINGS],
+    ("resnet50", 0.5): [("taylor", each, False) for each in _RANKINGS],
 }
 
 

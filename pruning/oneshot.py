@@ -244,7 +244,9 @@ class _Job:
         return Result(narrow.model, plan, report)
 
     def _width(self, group: Any, keep: Keep) -> Width:
-        spared = None if group in self._free or group.width == 1 else "it is excluded"
+        spared = (
+            None if group in self._free or group.width == 1 else "they are excluded"
+        )
         reason = group.locked or group.inexact or spared
         return Width(group.name, group.width, int(keep[group.ids].sum()), reason)
 

@@ -99,7 +99,7 @@ class Report:
             f"{self.method}.",
             *map(str, self.agreements),
             *(
-                f"{w.name} keeps its width: {w.locked}."
+                f"All units of {w.name} stay: {w.locked}."
                 for w in self.widths
                 if w.locked
             ),

@@ -29,7 +29,7 @@ def test_the_text_has_every_figure():
     ] in rows
     assert ["Validation", "accuracy", "0.9", "0.81", "0.90"] in rows
     assert "97.5% of the time" in str(REPORT) and "File size" not in str(REPORT)
-    assert "out keeps its width: they are a model output." in str(REPORT)
+    assert "All units of out stay: they are a model output." in str(REPORT)
 
 
 def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
