@@ -132,7 +132,8 @@ def norm_after_flatten():
 def channels_first():
     first = {"data_format": "channels_first"}
     return chain(
-        (2, 5, 4),
+        # Keras 3.15 adds a bias along the wrong axis if the width equals the units.
+        (2, 3, 7),
         conv(4, "a", activation="tanh", **first),
         layers.BatchNormalization(axis=1),
         conv(5, "b", activation="tanh", **first),
