@@ -66,7 +66,7 @@ class _Comparison:
     def __init__(self, wide: Structure, narrow: Structure, keep: Keep) -> None:
         self._wide, self._narrow, self._keep = wide, narrow, keep
         self._twins = wide.network.twins(narrow.network)
-        cut = [group for group in wide.groups if not keep[group.ids].all()]
+        cut = wide.cut_groups(keep)
         self.consumers = [n for n in wide.consumers_of(cut) if n in self._twins]
         dtypes = {spec.dtype for spec in wide.network.specs if spec is not None}
         self._tolerance = max(_TOLERANCES.get(dtype, 0) for dtype in dtypes)

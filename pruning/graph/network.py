@@ -278,6 +278,10 @@ class Network:
                     del values[tensor]
         return [values[tensor] for tensor in wanted]
 
+    def predict(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """The model's flat outputs for its flat `inputs`, in inference mode."""
+        return self.run(self.feed(inputs), self.outputs)
+
     def unchanged(self, altered: Collection[Node]) -> list[int]:
         """The tensors to cache, so that only what `altered` affects has to run."""
         changing = self.downstream(altered)

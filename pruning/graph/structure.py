@@ -142,6 +142,10 @@ class Structure:
         reading = {node for group in groups for node in self.consumers[group]}
         return [node for node in self.network.nodes if node in reading]
 
+    def cut_groups(self, keep: Keep) -> list[Group]:
+        """The groups that lose units under `keep`."""
+        return [group for group in self.groups if not keep[group.ids].all()]
+
     def keep_all(self) -> Keep:
         """The `Keep` of the unpruned network."""
         return np.ones(self.unit_count, bool)
@@ -161,7 +165,7 @@ class Structure:
 
     def plan(self, keep: Keep) -> Plan:
         """The plan that describes a `Keep`."""
-        cut = [group for group in self.groups if not keep[group.ids].all()]
+        cut = self.cut_groups(keep)
         return Plan(
             {g.name: tuple(np.flatnonzero(keep[g.ids]).tolist()) for g in cut},
             {g.name: g.width for g in cut},

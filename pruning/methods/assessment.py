@@ -48,10 +48,7 @@ def latencies(
     inputs = [keras.ops.convert_to_tensor(x) for x in batch.inputs]
 
     def timer(structure: Structure) -> Callable[[], float]:
-        network = structure.network
-        run = backend.compiled(
-            lambda xs: network.run(network.feed(xs), network.outputs)
-        )
+        run = backend.compiled(structure.network.predict)
 
         def seconds() -> float:
             start = time.perf_counter()

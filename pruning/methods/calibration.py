@@ -32,7 +32,7 @@ def calibrate(
     """
     network = structure.network
     chunks = list(examples.chunks(network.chunk_size()))
-    references = [network.run(network.feed(c.inputs), network.outputs) for c in chunks]
+    references = [network.predict(c.inputs) for c in chunks]
     cursors = [Cursor(network, chunk.inputs) for chunk in chunks]
     places = {node: place for place, node in enumerate(network.nodes)}
     scaled = {}

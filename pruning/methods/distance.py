@@ -29,7 +29,7 @@ _MOST_UNEVEN_LOGITS, _MOST_UNEVEN_IF_MANY, _MANY = 4, 20, 8
 def _outputs(structure: Structure, examples: Examples) -> list[np.ndarray]:
     network = structure.network
     inputs = examples.first(min(_EXAMPLES_TO_JUDGE_BY, 4 * network.chunk_size())).inputs
-    return [as_array(x) for x in network.run(network.feed(inputs), network.outputs)]
+    return [as_array(x) for x in network.predict(inputs)]
 
 
 def as_array(x: Tensor) -> np.ndarray:

@@ -21,7 +21,7 @@ class Evaluator:
 
         def totals(batch: Any) -> Tensor:
             inputs, labels = batch
-            outputs = network.run(network.feed(inputs), network.outputs)
+            outputs = network.predict(inputs)
             return objective.totals(labels, outputs)
 
         self._totals = backend.compiled(totals)

@@ -90,7 +90,7 @@ def current(structure: Structure) -> Keep:
 
 def apply(structure: Structure, keep: Keep) -> None:
     """Masks the units that `keep` leaves out. A masked unit never returns."""
-    attach(structure, (g for g in structure.groups if not keep[g.ids].all()))
+    attach(structure, structure.cut_groups(keep))
     for weight in structure.weights.values():
         mask = weight.variable.constraint
         if not isinstance(mask, Mask):

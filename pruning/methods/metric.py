@@ -19,9 +19,7 @@ def predict(
 ) -> tuple[list[np.ndarray], list[Any]]:
     """A model's outputs on all examples, and the labels of each chunk."""
     network = structure.network
-    run = backend.compiled(
-        lambda inputs: network.run(network.feed(inputs), network.outputs)
-    )
+    run = backend.compiled(network.predict)
     outputs, labels = [], []
     for chunk in examples.chunks(network.chunk_size(), "predicting"):
         outputs.append([as_array(x) for x in run(chunk.inputs)])

@@ -210,8 +210,7 @@ class SelfLabelled(Objective):
         self._outputs, self._rng = outputs, np.random.default_rng(0)
 
     def labels(self, chunk: Chunk) -> list[np.ndarray]:
-        network = self._structure.network
-        values = network.run(network.feed(chunk.inputs), network.outputs)
+        values = self._structure.network.predict(chunk.inputs)
         return list(map(self._label, self._outputs, map(as_array, values)))
 
     def _label(self, output: Output, x: np.ndarray) -> np.ndarray:

@@ -49,7 +49,7 @@ def _steps(structure: Structure, keep: Keep) -> list[Node]:
     weights with which to correct their sum.
     """
     network, facts = structure.network, structure.facts
-    cut = (group for group in structure.groups if not keep[group.ids].all())
+    cut = structure.cut_groups(keep)
     changing = network.downstream(structure.consumers_of(cut))
     depths: dict[Node, int] = {}
     for node in network.nodes:

@@ -37,7 +37,7 @@ def find_tail(structure: Structure, node: Node, pending: Collection[Node]) -> Ta
 
     end, norm, others = node, None, tuple[int, ...]()
     reader = network.only_reader(end)
-    if reader and is_own_norm(structure, reader, structure.linear(node).axis):
+    if reader and _is_own_norm(structure, reader, structure.linear(node).axis):
         end = norm = reader
         reader = network.only_reader(end)
     if reader and facts[reader].role is Role.POINTWISE and facts[reader].passes_shift:
@@ -57,13 +57,13 @@ def find_tail(structure: Structure, node: Node, pending: Collection[Node]) -> Ta
     return Tail(node, norm, others, end, rectified)
 
 
-def is_own_norm(structure: Structure, node: Node, axis: int | None = None) -> bool:
-    """Whether a node is batch norm along `axis` (None: any) that is used only here."""
+def _is_own_norm(structure: Structure, node: Node, axis: int) -> bool:
+    """Whether a node is batch norm along `axis` that is used only here."""
     facts, network = structure.facts[node], structure.network
     if facts.norm is None or facts.offset is None or network.is_shared(node):
         return False
     rank = len(network.specs[node.outputs[0]].shape)
-    return axis is None or (facts.offset.axis - axis) % rank == 0
+    return (facts.offset.axis - axis) % rank == 0
 
 
 def rectified_pooling(structure: Structure, node: Node) -> list[Node]:
