@@ -34,7 +34,10 @@ setuptools.setup(
         "matplotlib>=3.8",
         "numpy>=1.26",
         "pillow>=10.3",
+        "pydantic>=2.7",
+        "pyyaml>=6.0.1",
         "scikit-learn>=1.4",
+        "simpleeval>=1.0",
         "scipy>=1.11",
         "tabulate>=0.9",
         "tensorboard",  # `tf.summary` imports it without declaring it.
@@ -54,6 +57,7 @@ setuptools.setup(
             "pytest",
             "pytest-xdist",
             "ruff",
+            "types-PyYAML",
         ],
     },
     entry_points={"console_scripts": ["unitprune = unitprune.cli.main:main"]},

@@ -13,7 +13,13 @@ if TYPE_CHECKING:
     from unitprune.methods.statistics import UnitStats
     from unitprune.oneshot import Result, prune
     from unitprune.pruner import UnitPruner
-    from unitprune.surgery import Analysis, add_biases, analyze, remove_units
+    from unitprune.surgery import (
+        Analysis,
+        add_biases,
+        analyze,
+        remove_masked,
+        remove_units,
+    )
 
 __all__ = [
     "Analysis",
@@ -26,6 +32,7 @@ __all__ = [
     "masks",
     "prune",
     "register_scorer",
+    "remove_masked",
     "remove_units",
 ]
 
@@ -40,12 +47,13 @@ _HOMES = {
     "masks": "methods.masks",
     "prune": "oneshot",
     "register_scorer": "methods.scoring",
+    "remove_masked": "surgery",
     "remove_units": "surgery",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("data", "models", "pruner"):
+    if name in ("amc", "data", "models", "pruner", "recipes"):
         return importlib.import_module(f"{__name__}.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

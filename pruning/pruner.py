@@ -275,8 +275,7 @@ def _total(group: Group, factor: Any, count: Any, smallest_count: int) -> int:
 
 def _cut(structure: Structure, keep: Keep, repair: repairs.Repair) -> None:
     """Repairs the consumers in place, then masks the units."""
-    for variable, value in repairs.new_values(structure, repair, keep):
-        variable.assign(value)
+    repairs.in_place(structure, repair, keep)
     masks.apply(structure, keep)
 
 

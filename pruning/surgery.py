@@ -10,7 +10,7 @@ import numpy as np
 from unitprune import checks
 from unitprune.graph import costs, groups, shrink
 from unitprune.graph.structure import Group
-from unitprune.methods import biases, selection
+from unitprune.methods import biases, masks, selection
 from unitprune.reports import tables
 
 
@@ -97,6 +97,12 @@ def remove_units(
         keep[ids[_indices(name, indices, len(ids))]] = False
         selection.require_survivor(group, int((~keep[group.ids]).sum()))
     return shrink.shrink(structure, keep, examples).model
+
+
+def remove_masked(model: keras.Model, data: Any = None) -> keras.Model:
+    """Returns a copy without the units that the model's masks hold at zero."""
+    structure, examples = groups.open_model(model, data)
+    return shrink.shrink(structure, masks.current(structure), examples).model
 
 
 def _indices(name: str, indices: Any, width: int) -> np.ndarray:

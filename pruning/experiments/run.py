@@ -103,7 +103,7 @@ class Run:
         model.compile(optimizer, jit_compile=False)
         model.optimizer.build(model.trainable_weights)
         self._evaluator = Evaluator(subject.structure, subject.meter.objective)
-        self._summaries = Summaries(folder / "tb")
+        self.summaries = Summaries(folder / "tb")
 
     def logger(
         self,
@@ -124,25 +124,25 @@ class Run:
             figures = reporting.evaluation(self._subject, self._evaluator)
             for name, live in reporting.live_units(self._subject, layers or {}).items():
                 figures[f"{name}_sparsity"] = float(np.mean(~live))
-                self._summaries.image(
+                self.summaries.image(
                     step, f"{name}_mask_bias", live.reshape(1, 1, -1, 1)
                 )
-            self._summaries.scalars(step, {**figures, **(probe() if probe else {})})
+            self.summaries.scalars(step, {**figures, **(probe() if probe else {})})
 
-        return Logger(self._summaries, interval, report, every_step=layers is None)
+        return Logger(self.summaries, interval, report, every_step=layers is None)
 
     def complete(self, hooks: Sequence[Hook]) -> Outcome:
         """Trains for the steps that are left, then evaluates and saves the model."""
         subject, last_step = self._subject, self._periods.last_step
         checkpointer = Checkpointer(
-            self._folder, self._periods, subject.plan, hooks, self._summaries.flush
+            self._folder, self._periods, subject.plan, hooks, self.summaries.flush
         )
         loop = Loop(subject.model, subject.meter.objective, [*hooks, checkpointer])
         if self._checkpoint is not None:
             plan = checkpointer.restore(self._checkpoint)
             masks.apply(subject.structure, subject.structure.keep(plan))
         outdir.write_config(self._folder)
-        self._summaries.text("architecture", subject.describe())
+        self.summaries.text("architecture", subject.describe())
         first_step = int(subject.model.optimizer.iterations.numpy())
         loop.run(
             subject.datasets.training_batches(first_step),
@@ -155,10 +155,8 @@ class Run:
         subject, folder = self._subject, self._folder
         structure, steps = subject.structure, self._periods.last_step
         loss, accuracy = self._evaluator(subject.examples["dataset_test"])
-        self._summaries.scalars(
-            steps, {"test_loss_all": loss, "test_acc_all": accuracy}
-        )
-        self._summaries.close()
+        self.summaries.scalars(steps, {"test_loss_all": loss, "test_acc_all": accuracy})
+        self.summaries.close()
         keep, whole = masks.current(structure), structure.keep_all()
         narrow = shrink.shrink(structure, keep, subject.examples["subset_val"])
         figures: dict[str, Any] = {

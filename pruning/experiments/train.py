@@ -1,15 +1,21 @@
 """`unitprune train`."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import gin
 import keras
 
 from unitprune import checks, files
 from unitprune.experiments import outdir as outdirs
 from unitprune.experiments import reporting
+from unitprune.experiments.following import Following
 from unitprune.experiments.run import Outcome, Run
 from unitprune.experiments.subject import PYTHON_ONLY, Options, prepare
 from unitprune.methods.layers import Layers
 from unitprune.training.checkpoints import Periods
+
+_USUAL_EPOCHS = 10
 
 
 @gin.configurable(denylist=PYTHON_ONLY)
@@ -17,7 +23,7 @@ def train_model(
     dataset_name: str | None = None,
     checkpoint_every_n_epoch: int = 5,
     log_interval: int = 1000,
-    epochs: int = 10,
+    epochs: int | None = None,
     lr: float = 1e-2,
     lr_drop_iter: int = 1500,
     lr_decay: float = 0.5,
@@ -27,6 +33,9 @@ def train_model(
     probe_fraction: float = 0.1,
     probe_layers: Layers = "all",
     keep_checkpoints: int | None = None,
+    recipe: files.PathLike | None = None,
+    recipe_variables: Mapping[str, Any] | str | None = None,
+    teacher: files.PathLike | None = None,
     *,
     outdir: files.PathLike,
     data_options: Options = None,
@@ -38,7 +47,7 @@ def train_model(
         dataset_name: None means a loaded model's own, or else cifar10.
         checkpoint_every_n_epoch: The last epoch is saved too.
         log_interval: The steps between evaluations.
-        epochs: The length of the run.
+        epochs: The length of the run. None means the recipe's, or else 10.
         lr: The rate is `lr * lr_decay ** (step // lr_drop_iter)`.
         lr_drop_iter: See `lr`.
         lr_decay: See `lr`.
@@ -49,10 +58,16 @@ def train_model(
         probe_fraction: See `probe_methods`.
         probe_layers: See `probe_methods`.
         keep_checkpoints: How many of the newest stay. None keeps all.
+        recipe: A recipe to follow: a .yaml or .md file, or YAML text. If it sets the
+            learning rate, `lr` holds only until it does.
+        recipe_variables: Overrides of the recipe's variables.
+        teacher: The run folder or .keras file that the recipe distils from.
         outdir: The run folder.
         data_options: Arguments of `get_datasets`, in place of gin bindings.
         model_options: Arguments of `get_model`, likewise.
     """
+    following = Following(recipe, recipe_variables, teacher)
+    epochs = following.epochs(_USUAL_EPOCHS) if epochs is None else epochs
     checks.integers(
         1, epochs=epochs, log_interval=log_interval, lr_drop_iter=lr_drop_iter
     )
@@ -62,6 +77,7 @@ def train_model(
     checks.fractions(momentum=momentum, probe_fraction=probe_fraction)
     with outdirs.claimed(outdir) as folder:
         subject = prepare(dataset_name, None, seed, data_options, model_options)
+        subject = following.prepare(subject)
         probe = (
             reporting.Probe(subject, probe_methods, probe_layers, probe_fraction, seed)
             if probe_methods
@@ -80,8 +96,11 @@ def train_model(
                 "lr_drop_iter": lr_drop_iter,
                 "lr_decay": lr_decay,
                 "momentum": momentum,
+                **following.settings(),
             },
-            keras.optimizers.SGD(rate, float(momentum)),
+            keras.optimizers.SGD(
+                float(lr) if following.sets_rate else rate, float(momentum)
+            ),
             Periods(
                 "current_epoch",
                 steps,
@@ -90,4 +109,5 @@ def train_model(
                 keep_checkpoints,
             ),
         )
-        return run.complete([run.logger(log_interval, probe=probe)])
+        hooks = following.hooks(subject, folder, run.summaries)
+        return run.complete([*hooks, run.logger(log_interval, probe=probe)])

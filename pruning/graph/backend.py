@@ -1,5 +1,6 @@
 """The little that differs between Keras's backends."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -55,3 +56,25 @@ def gradient(function: Callable[[Any], Tensor], at: Any) -> Any:
         tape.watch(at)
         value = function(at)
     return tape.gradient(value, at, unconnected_gradients="zero")
+
+
+def select(mask: Tensor, x: Tensor) -> Tensor:
+    """`x` where a mask of ones and zeros is one. Elsewhere zero, even for a NaN."""
+    if keras.backend.backend() != "tensorflow":
+        return keras.ops.where(mask != 0, x, keras.ops.zeros((), x.dtype))
+    import tensorflow as tf
+
+    # Unlike `where`, this kernel is vectorised.
+    return tf.math.multiply_no_nan(x, tf.cast(mask, x.dtype))
+
+
+def scope(model: keras.Model) -> contextlib.AbstractContextManager[Any]:
+    """Where to make variables that a model's training step uses."""
+    if keras.backend.backend() != "tensorflow":
+        return contextlib.nullcontext()
+    import tensorflow as tf
+
+    distributed = model.distribute_strategy is not tf.distribute.get_strategy()
+    return (
+        model.distribute_strategy.scope() if distributed else contextlib.nullcontext()
+    )

@@ -33,6 +33,11 @@ class Weight:
     axes: tuple[Ids | None, ...]
     masked: bool
 
+    @property
+    def carrier(self) -> Ids | None:
+        """The units along its last axis that has any."""
+        return next((ids for ids in reversed(self.axes) if ids is not None), None)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Linear:

@@ -98,6 +98,11 @@ class Structure:
         ids = self.weights[id(self.linear(node).kernel)].axes[-2]
         return np.asarray(ids)
 
+    def producer_kernels(self, group: Group) -> list[tuple[keras.Variable, int]]:
+        """The kernels that make a group's units, each with the axis of those."""
+        kernels = (self.linear(node).kernel for node in self.producers[group])
+        return list({id(kernel): (kernel, -1) for kernel in kernels}.values())
+
     def layer_units(self, name: str) -> tuple[Group, Ids]:
         """The unlocked group of a layer's output, and that output's unit ids."""
         node = self.network.find(name)

@@ -1,35 +1,36 @@
-"""Holds pruned units at zero, in place, while a model trains."""
+"""Holds pruned units and single weights at zero, in place, while a model trains."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
 
 import keras
 import numpy as np
 
+from unitprune.graph import backend
 from unitprune.graph.backend import Tensor
-from unitprune.graph.flow import Weight
 from unitprune.graph.structure import Group, Keep, Structure
+from unitprune.methods import optimizers
 
 
 class Mask(keras.constraints.Constraint):
-    """The constraint on one variable that zeroes the weights of pruned units.
+    """The constraint on one variable that zeroes its pruned weights.
+
+    Its parts are variables, so they change without a new trace.
 
     Attributes:
         variable: The variable.
         inner: The constraint that it had before, which still applies.
-        axes: For each axis with units, a bool variable that is True where they
-            stay. Being variables, they change without a new trace.
+        live: For each axis with units, True where they stay.
+        holds: For each holder, such as a recipe's modifier, True for the single
+            weights that stay.
     """
 
-    def __init__(self, weight: Weight) -> None:
-        self.variable = weight.variable
-        self.inner = weight.variable.constraint
-        self.axes = {
-            axis: keras.Variable(
-                np.ones(len(ids), bool), dtype="bool", trainable=False, name="mask"
-            )
-            for axis, ids in enumerate(weight.axes)
-            if ids is not None
-        }
+    def __init__(self, variable: keras.Variable) -> None:
+        self.variable, self.inner = variable, variable.constraint
+        self.live: dict[int, np.ndarray] = {}
+        self.holds: dict[Any, np.ndarray] = {}
+        # By axis. The part for single weights has the key None.
+        self._parts: dict[int | None, keras.Variable] = {}
 
     def __call__(self, w: Tensor) -> Tensor:
         if self.inner is not None:
@@ -39,17 +40,50 @@ class Mask(keras.constraints.Constraint):
 
     def select(self, w: Tensor) -> Tensor:
         """Zeroes the masked weights, even those that are NaN."""
-        w = keras.ops.convert_to_tensor(w)
-        rank, zero = len(w.shape), keras.ops.zeros((), w.dtype)
-        for axis, live in self.axes.items():
-            shape = [-1 if each == axis else 1 for each in range(rank)]
-            w = keras.ops.where(keras.ops.reshape(live, shape), w, zero)
+        w = keras.ops.convert_to_tensor(w, sparse=False)
+        for part in self._parts.values():
+            w = backend.select(part.value, w)
         return w
 
     def numpy(self) -> np.ndarray:
         """The mask in the variable's shape: True for the weights that stay."""
-        ones = keras.ops.ones(self.variable.shape)
+        ones = keras.ops.ones(self.variable.shape, self.variable.dtype)
         return keras.ops.convert_to_numpy(self.select(ones)).astype(bool)
+
+    def prepare(self, axis: int | None) -> bool:
+        """Adds the part for an axis, or for single weights. Says if it is new."""
+        if axis in self._parts:
+            return False
+        sizes = enumerate(self.variable.shape)
+        shape = [size if axis in (None, each) else 1 for each, size in sizes]
+        self._parts[axis] = keras.Variable(
+            "ones", shape, self.variable.dtype, False, autocast=False, name="mask"
+        )
+        if axis is not None:
+            self.live[axis] = np.ones(shape[axis], bool)
+        return True
+
+    def set_units(self, axis: int, live: np.ndarray) -> bool:
+        """Sets which units stay along an axis. Says if that is a change."""
+        if np.array_equal(live, self.live[axis]):
+            return False
+        self.live[axis] = live
+        self._assign(axis, live)
+        return True
+
+    def hold(self, holder: Hashable, stays: np.ndarray | None) -> None:
+        """Sets which single weights one holder keeps. None releases them all."""
+        self.holds.pop(holder, None)
+        if stays is not None:
+            self.holds[holder] = stays
+        combined = np.ones(self.variable.shape, bool)
+        for each in self.holds.values():
+            combined &= each
+        self._assign(None, combined)
+
+    def _assign(self, key: int | None, stays: np.ndarray) -> None:
+        part = self._parts[key]
+        part.assign(stays.reshape(part.shape).astype(part.dtype))
 
 
 def masks(model: keras.Model) -> list[Mask]:
@@ -57,50 +91,98 @@ def masks(model: keras.Model) -> list[Mask]:
     return [w.constraint for w in model.weights if isinstance(w.constraint, Mask)]
 
 
+def prepare(
+    model: keras.Model, parts: Iterable[tuple[keras.Variable, int | None]]
+) -> None:
+    """Gives variables a mask for an axis, or with None for single weights."""
+    added = False
+    with backend.scope(model):
+        for variable, axis in parts:
+            if not isinstance(variable.constraint, Mask):
+                variable.constraint = Mask(variable)
+            added |= variable.constraint.prepare(axis)
+    if added and model.compiled:
+        if optimizers.inner(model.optimizer).use_ema:
+            guard(model.optimizer)
+        # A step that `fit` has already traced would ignore the new constraints.
+        model.make_train_function(force=True)
+
+
 def attach(structure: Structure, groups: Iterable[Group]) -> None:
     """Puts masks on the groups' weights. Nothing is zeroed yet."""
     concerned = ~structure.keep_all()
     for group in groups:
         concerned[group.ids] = True
-    bare = [
-        weight
+    prepare(
+        structure.model,
+        (
+            (weight.variable, axis)
+            for weight in structure.weights.values()
+            for axis, ids in enumerate(weight.axes)
+            if weight.masked and ids is not None and concerned[ids].any()
+        ),
+    )
+
+
+def _unit_parts(structure: Structure) -> list[tuple[Mask, int, Any]]:
+    return [
+        (weight.variable.constraint, axis, weight.axes[axis])
         for weight in structure.weights.values()
-        if weight.masked
-        and not isinstance(weight.variable.constraint, Mask)
-        and any(ids is not None and concerned[ids].any() for ids in weight.axes)
+        if isinstance(weight.variable.constraint, Mask)
+        for axis in weight.variable.constraint.live
     ]
-    for weight in bare:
-        weight.variable.constraint = Mask(weight)
-    model = structure.model
-    if bare and model.compiled:
-        # A step that `fit` has already traced would ignore the new constraints.
-        model.make_train_function(force=True)
 
 
 def current(structure: Structure) -> Keep:
     """The units that the model's masks keep."""
     keep = structure.keep_all()
-    for group, nodes in structure.producers.items():
-        weight = structure.weights[id(structure.linear(nodes[0]).kernel)]
-        mask, axis = weight.variable.constraint, len(weight.axes) - 1
-        if isinstance(mask, Mask) and not group.locked:
-            keep[weight.axes[axis]] = keras.ops.convert_to_numpy(mask.axes[axis])
+    for mask, axis, ids in _unit_parts(structure):
+        keep[ids[~mask.live[axis]]] = False
     return keep
 
 
 def apply(structure: Structure, keep: Keep) -> None:
     """Masks the units that `keep` leaves out. A masked unit never returns."""
+    assign(structure, keep & current(structure))
+
+
+def assign(structure: Structure, keep: Keep) -> None:
+    """Masks exactly the units that `keep` leaves out."""
     attach(structure, structure.cut_groups(keep))
-    for weight in structure.weights.values():
-        mask = weight.variable.constraint
-        if not isinstance(mask, Mask):
-            continue
-        changed = False
-        for axis, live in mask.axes.items():
-            before = keras.ops.convert_to_numpy(live)
-            after = before & keep[weight.axes[axis]]
-            if (after != before).any():
-                live.assign(after)
-                changed = True
-        if changed:
-            weight.variable.assign(mask.select(weight.variable))
+    parts = _unit_parts(structure)
+    changed = {id(m): m for m, axis, ids in parts if m.set_units(axis, keep[ids])}
+    enforce(structure.model, list(changed.values()))
+
+
+def enforce(model: keras.Model, changed: Sequence[Mask]) -> None:
+    """Zeroes the masked weights now, and the optimizer's state for them."""
+    slots = optimizers.Slots(model.optimizer if model.compiled else None)
+    for mask in changed:
+        for variable in (mask.variable, *slots.like(mask.variable)):
+            variable.assign(mask.select(variable))
+
+
+def guard(optimizer: keras.Optimizer) -> None:
+    """Makes an optimizer drop masked gradients, which keeps its slots at zero."""
+    if "apply" in vars(optimizer):
+        return
+    apply_unmasked = optimizer.apply
+
+    def apply_masked(grads: Any, trainable_variables: Any = None) -> Any:
+        variables = list(trainable_variables or optimizers.variables_of(optimizer))
+        found = [
+            v.constraint if isinstance(v.constraint, Mask) else None for v in variables
+        ]
+        grads = [
+            grad if mask is None or grad is None else mask.select(grad)
+            for grad, mask in zip(grads, found, strict=True)
+        ]
+        result = apply_unmasked(grads, trainable_variables)
+        # Keras averages the weights before it applies their constraints.
+        slots = optimizers.Slots(optimizer)
+        for mask in filter(None, found):
+            if (average := slots.average(mask.variable)) is not None:
+                average.assign(mask.select(average))
+        return result
+
+    optimizer.apply = apply_masked

@@ -13,7 +13,7 @@ import numpy as np
 
 from unitprune.graph.network import Node
 from unitprune.graph.structure import Group, Keep, Structure
-from unitprune.methods import biases, masks
+from unitprune.methods import biases, masks, optimizers
 
 Means = Mapping[Group, np.ndarray]
 
@@ -88,6 +88,16 @@ def mean_repair(structure: Structure, means: Means, keep: Keep) -> Repair:
     removed = masks.current(structure) & ~keep
     shifts = mean_shifts(structure, means, removed[None])
     return Repair({}, {node: shift[0] for node, shift in shifts.items()})
+
+
+def in_place(structure: Structure, repair: Repair, keep: Keep) -> None:
+    """Makes a repair in the model itself, and in its optimizer's moving averages."""
+    model = structure.model
+    slots = optimizers.Slots(model.optimizer if model.compiled else None)
+    for variable, value in new_values(structure, repair, keep):
+        if (average := slots.average(variable)) is not None:
+            average.assign_add(value - keras.ops.convert_to_numpy(variable))
+        variable.assign(value)
 
 
 def new_values(

@@ -15,7 +15,8 @@ class Loop:
     """Trains a compiled model's weights with its optimizer, step by step.
 
     To its hooks, a run is one long epoch. After a step they get the logs `loss`,
-    `lr` and `x` (the batch's first input).
+    `lr` and `x` (the batch's first input). As under `fit`, they may wrap the model's
+    `compute_loss`, and `make_train_function(force=True)` gets them a new trace.
     """
 
     def __init__(
@@ -29,11 +30,15 @@ class Loop:
 
     def use(self, model: keras.Model) -> None:
         """Trains this model from the next step on. A hook may call this."""
-        self._model = model
-        # No XLA: on a CPU it more than doubles the time of a step.
-        self._update = tf.function(self._step, autograph=False, reduce_retracing=True)
+        self._model, model.compute_loss = model, self._loss
+        self._trace()
         for hook in self._hooks:
             hook.set_model(model)
+
+    def _trace(self) -> None:
+        self._traced_with = self._model.train_function
+        # No XLA: on a CPU it more than doubles the time of a step.
+        self._update = tf.function(self._step, autograph=False, reduce_retracing=True)
 
     def run(self, batches: tf.data.Dataset, last_step: int, title: str) -> None:
         """Trains until the optimizer has made `last_step` updates in all.
@@ -52,6 +57,8 @@ class Loop:
             for batch, step in enumerate(range(first_step, last_step)):
                 for hook in self._hooks:
                     hook.on_train_batch_begin(batch)
+                if self._model.train_function is not self._traced_with:
+                    self._trace()
                 figures, x = self._update(iterator)
                 loss, lr = figures.numpy().tolist()
                 if not math.isfinite(loss):
@@ -68,15 +75,18 @@ class Loop:
             hook.on_epoch_end(0)
             hook.on_train_end()
 
+    def _loss(self, x: Any, y: Any, y_pred: Any, **unused: Any) -> tf.Tensor:
+        loss = tf.reduce_mean(self._objective.loss([y], keras.tree.flatten(y_pred)))
+        for penalty in self._model.losses:
+            loss += tf.cast(tf.reduce_sum(penalty), loss.dtype)
+        return loss
+
     def _step(self, iterator: Any) -> tuple[tf.Tensor, tf.Tensor]:
         model, optimizer = self._model, self._model.optimizer
         x, y = next(iterator)
         lr = tf.cast(optimizer.learning_rate, tf.float32)
         with tf.GradientTape() as tape:
-            outputs = keras.tree.flatten(model(x, training=True))
-            loss = tf.reduce_mean(self._objective.loss([y], outputs))
-            for penalty in model.losses:
-                loss += tf.cast(tf.reduce_sum(penalty), loss.dtype)
+            loss = model.compute_loss(x=x, y=y, y_pred=model(x, training=True))
             scaled = optimizer.scale_loss(loss)
         weights = model.trainable_weights
         optimizer.apply(tape.gradient(scaled, weights), weights)

@@ -39,10 +39,10 @@ class Summaries:
         with disk.writing(self._folder), self._writer.as_default():
             tf.summary.image(tag, pixels.astype(np.float32), step)
 
-    def text(self, tag: str, text: str) -> None:
+    def text(self, tag: str, text: str, step: int = 0) -> None:
         """Writes plain text. TensorBoard reads Markdown, so it goes as a code block."""
         with disk.writing(self._folder), self._writer.as_default():
-            tf.summary.text(tag, "".join(f"    {x}\n" for x in text.splitlines()), 0)
+            tf.summary.text(tag, "".join(f"    {x}\n" for x in text.splitlines()), step)
 
     def flush(self) -> None:
         """Puts all that was noted on the disk."""

@@ -1,0 +1,63 @@
+"""Gradual pruning while a model trains: recipes, and the sparsity callbacks."""
+
+from unitprune.recipes.config import (
+    LearningRate,
+    Optimization,
+    Project,
+    Pruning,
+    Trainable,
+    create_config,
+)
+from unitprune.recipes.logging_modifier import SparsificationLoggingModifier
+from unitprune.recipes.manager import RecipeCallback, ScheduledModifierManager
+from unitprune.recipes.modifier import Modifier
+from unitprune.recipes.pruning_modifiers import (
+    ConstantPruningModifier,
+    GlobalMagnitudePruningModifier,
+    GMPruningModifier,
+    MagnitudePruningModifier,
+    StructuredPruningModifier,
+)
+from unitprune.recipes.rate_modifiers import (
+    LearningRateFunctionModifier,
+    LearningRateModifier,
+    SetLearningRateModifier,
+    SetWeightDecayModifier,
+)
+from unitprune.recipes.schedules import Gradual
+from unitprune.recipes.sparsity import GMP, LogSparsity, SparsityCallback, Static
+from unitprune.recipes.training_modifiers import (
+    DistillationModifier,
+    EpochRangeModifier,
+    TrainableParamsModifier,
+)
+
+__all__ = [
+    "GMP",
+    "ConstantPruningModifier",
+    "DistillationModifier",
+    "EpochRangeModifier",
+    "GMPruningModifier",
+    "GlobalMagnitudePruningModifier",
+    "Gradual",
+    "LearningRate",
+    "LearningRateFunctionModifier",
+    "LearningRateModifier",
+    "LogSparsity",
+    "MagnitudePruningModifier",
+    "Modifier",
+    "Optimization",
+    "Project",
+    "Pruning",
+    "RecipeCallback",
+    "ScheduledModifierManager",
+    "SetLearningRateModifier",
+    "SetWeightDecayModifier",
+    "SparsificationLoggingModifier",
+    "SparsityCallback",
+    "Static",
+    "StructuredPruningModifier",
+    "Trainable",
+    "TrainableParamsModifier",
+    "create_config",
+]
