@@ -29,6 +29,7 @@ setuptools.setup(
         "absl-py>=2.1",
         "filelock>=3.16",
         "gin-config>=0.5",
+        "gymnasium>=1.0",
         "importlib_resources",  # TFDS imports it without declaring it.
         "keras>=3.15,<3.17",
         "matplotlib>=3.8",
@@ -47,11 +48,15 @@ setuptools.setup(
     ],
     extras_require={
         "export": EXPORT,
+        # keras-hub 0.32 cannot be imported on Keras 3.16.
+        "hub": ["keras<3.16", "keras-hub>=0.32", "safetensors"],
+        "rl": ["stable-baselines3>=2.4"],
         "dev": [
             *EXPORT,
             "build",
             "hypothesis",
             "import-linter",
+            "jax",
             "mypy",
             "pandas",
             "pytest",

@@ -94,6 +94,12 @@ def load_file(path: pathlib.Path) -> keras.Model:
         return keras.saving.load_model(path, compile=False, safe_mode=True)
 
 
+def save_model(model: keras.Model, path: pathlib.Path) -> None:
+    """Writes a .keras file atomically."""
+    with files.atomic(path) as scratch:
+        model.save(scratch)
+
+
 def newest_checkpoint(folder: pathlib.Path) -> pathlib.Path | None:
     """The last checkpoint that was saved whole, or None."""
     state = tf.train.get_checkpoint_state(str(folder))

@@ -45,6 +45,17 @@ def fractions(**values: Any) -> None:
     non_negative(1, **values)
 
 
+def shares(**values: Any) -> None:
+    """Requires each named value to be a share that remains, in (0, 1]."""
+    for name, value in values.items():
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if not is_number or not 0 < value <= 1:
+            raise ValueError(
+                f"`{name}` is the share that remains, so it must be more than 0 and at "
+                f"most 1, such as 0.5. Got {value!r}."
+            )
+
+
 def booleans(**values: Any) -> None:
     """Requires each named value to be True or False."""
     for name, value in values.items():

@@ -2,10 +2,13 @@
 
 import contextlib
 import hashlib
+import io
 import json
 import os
 import pathlib
-from collections.abc import Iterable, Iterator
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import filelock
@@ -92,15 +95,44 @@ def from_json(
         raise ValueError(f"{source} is damaged: not valid JSON ({error}).") from None
     if not isinstance(content, dict):
         raise ValueError(f"{source} is damaged: it should hold a JSON object.")
-    if version is not None and content.get("version") != version:
-        raise ValueError(
-            f"{source} has format version {content.get('version')!r}, and this "
-            f"unitprune reads version {version}. Upgrade unitprune if the file is "
-            "newer."
-        )
+    if version is not None:
+        _require_version(content.get("version"), version, source)
     if missing := [key for key in keys if key not in content]:
         raise ValueError(f"{source} is damaged: it lacks {', '.join(missing)}.")
     return content
+
+
+def to_npz(arrays: Mapping[str, Any], version: int) -> bytes:
+    """The bytes of one of our formats of named arrays."""
+    import numpy as np
+
+    file = io.BytesIO()
+    np.savez(file, version=version, **arrays)
+    return file.getvalue()
+
+
+def from_npz(file: Any, version: int, source: Any) -> dict[str, Any]:
+    """Reads what `to_npz` gave, from a path or an open file. It never unpickles."""
+    import numpy as np
+
+    try:
+        with np.load(file, allow_pickle=False) as stored:
+            arrays = dict(stored)
+        found = int(arrays.pop("version"))
+    except (EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile, zlib.error):
+        raise ValueError(
+            f"{source} is damaged, or is no .npz file that unitprune wrote."
+        ) from None
+    _require_version(found, version, source)
+    return arrays
+
+
+def _require_version(found: Any, version: int, source: Any) -> None:
+    if found != version:
+        raise ValueError(
+            f"{source} has format version {found!r}, and this unitprune reads version "
+            f"{version}. Upgrade unitprune if the file is newer."
+        )
 
 
 def digest(parts: Iterable[Any]) -> str:

@@ -240,7 +240,7 @@ class _Job:
             widths=tuple(self._width(group, keep) for group in self._wide.groups),
             uncounted=costs.uncounted(self.original),
         )
-        plan = dataclasses.replace(self._wide.plan(keep), added_biases=self._added)
+        plan = self._wide.plan(keep, self._added)
         return Result(narrow.model, plan, report)
 
     def _width(self, group: Any, keep: Keep) -> Width:

@@ -17,7 +17,7 @@ class Progress(tqdm.tqdm):
     """A bar on standard error. A long job also gets one line with its time."""
 
     def __init__(self, title: str, total: int | None, unit: str, **options: Any):
-        self._estimated = not options.get("leave", True)
+        self._estimated = not options.get("leave", True) or options.get("disable")
         interval = 0.2 if sys.stderr.isatty() else _SECONDS_BETWEEN_LOG_LINES
         super().__init__(
             desc=title,

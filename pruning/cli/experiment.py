@@ -23,6 +23,7 @@ _EXPERIMENTS = {
         "Prune the weakest unit and fine-tune, again and again, then shrink.",
     ),
     "compare": ("compare_methods", "Compare scorers and repairs at equal MACs."),
+    "amc": ("search_widths", "Let an agent search for each layer's width."),
 }
 
 

@@ -1,25 +1,30 @@
 """`unitprune plot`."""
 
 import argparse
+import os
 import pathlib
 from typing import Any
+
+from unitprune import files
+
+_KINDS = {"compare": "comparison", "amc": "search"}
 
 
 def add_commands(commands: Any) -> None:
     """Adds the command to the parser."""
-    summary = "Plot loss and accuracy against the fraction pruned."
+    summary = "Plot the results of sweeps, comparisons or searches."
     parser = commands.add_parser("plot", help=summary, description=summary)
     parser.add_argument(
         "folders",
         nargs="+",
         type=pathlib.Path,
         metavar="DIR",
-        help="Results of eval_layer or compare. Several are averaged.",
+        help="Results of eval_layer or compare, which are averaged, or of amc.",
     )
     parser.add_argument(
         "--output",
         type=pathlib.Path,
-        help="A .png or .pdf file. Default: sweep.png or compare.png in the first DIR.",
+        help="A .png or .pdf file. Default: a .png file in the first DIR.",
     )
     parser.add_argument(
         "--split",
@@ -31,21 +36,46 @@ def add_commands(commands: Any) -> None:
 
 
 def _run(args: argparse.Namespace) -> str:
-    from unitprune.reports import compare_table, plots, records, sweep_table
+    from unitprune.reports import amc_table, compare_table, plots, records, sweep_table
 
-    paths = records.find(args.folders, sweep_table.FILE, compare_table.FILE)
-    comparisons = [path for path in paths if path.name.lower().startswith("compare")]
-    if comparisons and (len(comparisons) < len(paths) or args.split != "test"):
-        raise ValueError(
-            f"{comparisons[0]} is a comparison, which has only test figures and cannot "
-            "share a plot with sweeps. Plot its folder alone, without --split."
-        )
-    first, name = args.folders[0], "compare.png" if comparisons else "sweep.png"
-    output = args.output or (first.parent if first.is_file() else first) / name
-    if comparisons:
+    paths = records.find(
+        args.folders, sweep_table.FILE, compare_table.FILE, amc_table.FILE
+    )
+    kinds = [
+        next((k for k in _KINDS if path.name.lower().startswith(k)), "sweep")
+        for path in paths
+    ]
+    for path, kind in zip(paths, kinds, strict=True):
+        if kind in _KINDS and (len(set(kinds)) > 1 or args.split != "test"):
+            raise ValueError(
+                f"{path} is a {_KINDS[kind]}, which has one kind of figures and cannot "
+                "share a plot with other results. Plot its folder alone, without "
+                "--split."
+            )
+    first = args.folders[0]
+    output = (
+        args.output or (first.parent if first.is_file() else first) / f"{kinds[0]}.png"
+    )
+    if kinds[0] == "compare":
         plots.plot_comparisons(
             [records.read(compare_table.Row, p) for p in paths], output
         )
+    elif kinds[0] == "amc":
+        _plot_searches(paths, output)
     else:
         plots.plot_sweeps(sweep_table.read(paths), output, args.split)
     return f"Plot: {output}"
+
+
+def _plot_searches(paths: list[pathlib.Path], output: pathlib.Path) -> None:
+    from unitprune.reports import amc_plot, amc_table, records
+
+    above = os.path.commonpath([path.parent.parent for path in paths])
+    searches = {
+        str(path.parent.relative_to(above)): records.read(amc_table.Row, path)
+        for path in paths
+    }
+    record, layers = paths[0].with_name(amc_table.RECORD), []
+    if record.exists():
+        layers = files.from_json(record.read_bytes(), 1, ["layers"], record)["layers"]
+    amc_plot.plot_searches(searches, layers, output)

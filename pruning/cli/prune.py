@@ -71,7 +71,7 @@ def _run(args: argparse.Namespace) -> str:
         files.require_free(path, args.overwrite)
     reader = model_flags.open_reader(args, count=args.max_examples, seed=args.seed)
     from unitprune import oneshot
-    from unitprune.experiments import outdir
+    from unitprune.models import run_folder
 
     given = {name: getattr(args, name) for name in (*_BUDGETS, *_OPTIONS)}
     result = oneshot.prune(
@@ -84,7 +84,7 @@ def _run(args: argparse.Namespace) -> str:
         seed=args.seed,
         **{name: value for name, value in given.items() if value is not None},
     )
-    outdir.save_model(result.model, args.output)
+    run_folder.save_model(result.model, args.output)
     if args.plan:
         files.write(args.plan, result.plan.to_json())
     if args.report:

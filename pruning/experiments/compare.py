@@ -144,8 +144,8 @@ class _Trial:
             **self._subject.model_settings(),
         }
         for scorer, _ in methods:
-            settings[f"the code of {scoring.scorer_name(scorer)}"] = (
-                provenance.scorer_code(scorer)
+            settings[f"the code of {scoring.scorer_name(scorer)}"] = provenance.code(
+                scorer
             )
         return provenance.plain(settings)
 

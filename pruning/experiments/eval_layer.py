@@ -117,7 +117,7 @@ class _Sweep:
     def jobs(self, methods: Mapping[scoring.Scorer, list[str]]) -> list[_Job]:
         """Every curve that is asked for, by layer and then by scorer."""
         common = self._settings()
-        code = {scorer: provenance.scorer_code(scorer) for scorer in methods}
+        code = {scorer: provenance.code(scorer) for scorer in methods}
         return [
             _Job(
                 layer,

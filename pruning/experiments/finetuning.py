@@ -64,7 +64,7 @@ class Finetuning:
             "val_size": subject.datasets.parts["subset_val"].count,
             "pruning_method": scoring.scorer_name(scorer),
             "repair": pruner.repair,
-            "the scorer's code": provenance.scorer_code(scorer),
+            "the scorer's code": provenance.code(scorer),
         }
         optimizer = keras.optimizers.SGD(float(self.lr), float(self.momentum))
         return Run(folder, command, subject, {**settings, **shared}, optimizer, periods)

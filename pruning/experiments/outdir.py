@@ -13,16 +13,19 @@ import keras
 from unitprune import files
 from unitprune.experiments import provenance
 from unitprune.models import run_folder
+from unitprune.reports import amc_table
 
 CONFIG = "config.gin"
 SWEEP_RECORD = "sweep.json"
 COMPARE_RECORD = "compare.json"
+AMC_RECORD = amc_table.RECORD
 
 # The file by which each kind of experiment marks its folder.
 _OWNERS = {
     run_folder.RECORD: "a training run",
     SWEEP_RECORD: "a sweep",
     COMPARE_RECORD: "a comparison",
+    AMC_RECORD: "a search",
 }
 
 _log = logging.getLogger(__name__)
@@ -123,10 +126,4 @@ def _begin(
     if ours:
         run_folder.RunRecord.load(folder)
     files.write(folder / run_folder.RECORD, record.to_json())
-    save_model(model, folder / run_folder.INITIAL)
-
-
-def save_model(model: keras.Model, path: pathlib.Path) -> None:
-    """Writes a .keras file atomically."""
-    with files.atomic(path) as scratch:
-        model.save(scratch)
+    run_folder.save_model(model, folder / run_folder.INITIAL)

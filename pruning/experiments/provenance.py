@@ -6,7 +6,7 @@ import json
 import pathlib
 import sysconfig
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import gin
@@ -15,7 +15,6 @@ import numpy as np
 
 from unitprune import files
 from unitprune.graph.network import Network, Ref
-from unitprune.methods.scoring import Scorer
 
 _LIBRARIES = tuple(
     sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")
@@ -56,9 +55,9 @@ def plain(value: Any) -> Any:
     return json.loads(json.dumps(value, default=encode, skipkeys=True))
 
 
-def scorer_code(scorer: Scorer) -> str:
-    """A digest of a scorer's code, the user's code that it calls, and its settings."""
-    return files.digest(_code(scorer, set(), root=True))
+def code(function: Callable[..., Any]) -> str:
+    """A digest of a function, the user's code that it calls, and its settings."""
+    return files.digest(_code(function, set(), root=True))
 
 
 def _code(thing: Any, seen: set[int], root: bool = False) -> Iterator[Any]:

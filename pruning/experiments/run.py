@@ -11,9 +11,10 @@ import numpy as np
 from unitprune import files
 from unitprune.experiments import outdir, provenance, reporting
 from unitprune.experiments.subject import Subject
-from unitprune.graph import costs, shrink
+from unitprune.graph import shrink
+from unitprune.graph.plan import Plan
 from unitprune.graph.structure import Group
-from unitprune.methods import masks
+from unitprune.methods import assessment, masks
 from unitprune.methods.evaluation import Evaluator
 from unitprune.models import run_folder
 from unitprune.training.checkpoints import Checkpointer, Periods
@@ -49,11 +50,20 @@ class Outcome:
     full_macs: int
     full_params: int
 
+    def save(self, model: keras.Model, plan: Plan) -> None:
+        """Writes the model, and beside it the plan, these figures and the config."""
+        folder = self.model_path.parent
+        figures = {k: x for k, x in vars(self).items() if k != "model_path"}
+        run_folder.save_model(model, self.model_path)
+        files.write(folder / run_folder.PLAN, plan.to_json())
+        files.write(folder / _RESULTS, files.to_json(figures, _RESULTS_VERSION))
+        outdir.write_config(folder)
+
     def __str__(self) -> str:
         return (
-            f"After {self.steps:,} steps: test accuracy {self.test_accuracy:.2%}, test "
-            f"loss {self.test_loss:.4f}.\n{self.macs:,} MACs "
-            f"({self.macs / max(self.full_macs, 1):.1%}) and {self.params:,} "
+            f"After {self.steps:,} training steps: test accuracy "
+            f"{self.test_accuracy:.2%}, test loss {self.test_loss:.4f}.\n{self.macs:,} "
+            f"MACs ({self.macs / max(self.full_macs, 1):.1%}) and {self.params:,} "
             f"parameters ({self.params / self.full_params:.1%}).\nModel: "
             f"{self.model_path}"
         )
@@ -157,22 +167,18 @@ class Run:
         loss, accuracy = self._evaluator(subject.examples["dataset_test"])
         self.summaries.scalars(steps, {"test_loss_all": loss, "test_acc_all": accuracy})
         self.summaries.close()
-        keep, whole = masks.current(structure), structure.keep_all()
+        keep = masks.current(structure)
         narrow = shrink.shrink(structure, keep, subject.examples["subset_val"])
-        figures: dict[str, Any] = {
-            "steps": steps,
-            "test_loss": loss,
-            "test_accuracy": accuracy,
-            "macs": costs.macs(structure, keep),
-            "params": costs.params(structure, keep),
-            "full_macs": costs.macs(structure, whole),
-            "full_params": costs.params(structure, whole),
-        }
-        outdir.save_model(narrow.model, folder / run_folder.MODEL)
-        files.write(folder / run_folder.PLAN, subject.plan().to_json())
-        files.write(folder / _RESULTS, files.to_json(figures, _RESULTS_VERSION))
-        outdir.write_config(folder)
-        return Outcome(folder / run_folder.MODEL, **figures)
+        outcome = Outcome(
+            folder / run_folder.MODEL,
+            steps,
+            loss,
+            accuracy,
+            *assessment.sizes(narrow),
+            *assessment.sizes(structure),
+        )
+        outcome.save(narrow.model, subject.plan())
+        return outcome
 
 
 def _all_settings(subject: Subject, own: Mapping[str, Any]) -> dict[str, Any]:

@@ -76,8 +76,7 @@ class Subject:
 
     def plan(self) -> Plan:
         """What the model's masks keep now."""
-        plan = self.structure.plan(masks.current(self.structure))
-        return dataclasses.replace(plan, added_biases=self.added_biases)
+        return self.structure.plan(masks.current(self.structure), self.added_biases)
 
     def model_settings(self) -> dict[str, Any]:
         """What identifies the model, as it is now."""

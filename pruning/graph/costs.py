@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,12 @@ def _size(weight: Weight, keep: Keep) -> int:
         size if ids is None else int(keep[ids].sum())
         for size, ids in zip(weight.variable.shape, weight.axes, strict=True)
     )
+
+
+def size(structure: Structure, variable: Any, keep: Keep) -> int:
+    """The number of a variable's weights that stay."""
+    weight = structure.weights.get(id(variable))
+    return math.prod(variable.shape) if weight is None else _size(weight, keep)
 
 
 def node_macs(structure: Structure, node: Node, keep: Keep) -> int | None:

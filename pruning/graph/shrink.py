@@ -10,6 +10,12 @@ from unitprune.graph.structure import Keep, Structure
 _PROBE_SIZE = 2
 
 
+def copy(structure: Structure) -> Structure:
+    """A new, uncompiled model with all the units, and no masks."""
+    model = rebuild.rebuild(structure, structure.keep_all())
+    return groups.find_groups(trace.trace_like(model, structure.network))
+
+
 def shrink(
     structure: Structure,
     keep: Keep,

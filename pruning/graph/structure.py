@@ -127,6 +127,15 @@ class Structure:
             )
         return group
 
+    def is_residual(self, group: Group) -> bool:
+        """Whether a group's units are a stream that several branches add to."""
+        for node, facts in self.facts.items():
+            if facts.role is Role.POINTWISE and facts.passes_shift:
+                operands = filter(None, map(self.units.get, set(node.inputs)))
+                if sum(group.holds(units.ids).any() for units in operands) > 1:
+                    return True
+        return False
+
     def tap(self, consumer: Node) -> int:
         """The tensor where a consumer's units are measured: before any pooling."""
         return self.before_routing(consumer.inputs[0])
@@ -168,10 +177,11 @@ class Structure:
             keep[group.ids] &= np.isin(np.arange(group.width), indices)
         return keep
 
-    def plan(self, keep: Keep) -> Plan:
+    def plan(self, keep: Keep, added_biases: Iterable[str] = ()) -> Plan:
         """The plan that describes a `Keep`."""
         cut = self.cut_groups(keep)
         return Plan(
             {g.name: tuple(np.flatnonzero(keep[g.ids]).tolist()) for g in cut},
             {g.name: g.width for g in cut},
+            tuple(added_biases),
         )

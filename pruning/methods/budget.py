@@ -42,15 +42,7 @@ def read_shares(name: str, value: Any) -> list[float]:
         else [value]
     )
     for share in shares or [value]:
-        if (
-            isinstance(share, bool)
-            or not isinstance(share, int | float | np.floating)
-            or not 0 < share <= 1
-        ):
-            raise ValueError(
-                f"`{name}` is the share that remains, so it must be more than 0 and at "
-                f"most 1, such as 0.5. Got {share!r}."
-            )
+        checks.shares(**{name: share})
     return [float(share) for share in shares]
 
 

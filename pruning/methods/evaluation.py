@@ -22,19 +22,26 @@ class Evaluator:
         def totals(batch: Any) -> Tensor:
             inputs, labels = batch
             outputs = network.predict(inputs)
-            return objective.totals(labels, outputs)
+            top5 = objective.top5_total(labels, outputs)
+            return keras.ops.concatenate(
+                [objective.totals(labels, outputs), top5[None]]
+            )
 
         self._totals = backend.compiled(totals)
 
     def __call__(self, examples: Examples) -> tuple[float, float]:
         """The loss and the accuracy, each a mean over the examples."""
-        count, totals = 0, np.zeros(2)
+        return self.with_top5(examples)[:2]
+
+    def with_top5(self, examples: Examples) -> tuple[float, float, float]:
+        """Those, and the accuracy within the five likeliest classes."""
+        count, totals = 0, np.zeros(3)
         for chunk in examples.chunks(self._size, "evaluating"):
             found = self._totals((chunk.inputs, self._objective.labels(chunk)))
             totals += keras.ops.convert_to_numpy(found)
             count += chunk.size
-        loss, accuracy = require_finite(totals / count).tolist()
-        return loss, accuracy
+        loss, accuracy, top5 = require_finite(totals / count).tolist()
+        return loss, accuracy, top5
 
 
 def require_finite(figures: np.ndarray) -> np.ndarray:

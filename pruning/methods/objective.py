@@ -50,6 +50,15 @@ class CrossEntropy:
             truth = labels if sparse else keras.ops.argmax(labels, axis=-1)
         return keras.ops.cast(keras.ops.equal(guess, truth), "float32")
 
+    def within_five(self, labels: Tensor, output: Tensor) -> Tensor:
+        """1 where fewer than five classes seem likelier than the right one."""
+        labels = _aligned(labels, output)
+        if len(labels.shape) == len(output.shape):
+            labels = keras.ops.argmax(labels, axis=-1)
+        chosen = keras.ops.one_hot(labels, output.shape[-1], dtype=output.dtype)
+        own = keras.ops.sum(chosen * output, axis=-1, keepdims=True)
+        return keras.ops.cast(keras.ops.sum(output > own, axis=-1) < 5, "float32")
+
     def check(self, labels: np.ndarray, shape: Sequence[int]) -> None:
         """Refuses labels that do not fit an output of this shape."""
         width, size = shape[-1], int(np.prod(labels.shape[1:]))
@@ -130,6 +139,11 @@ class Objective:
         return keras.ops.stack(
             [keras.ops.sum(keras.ops.cast(x, "float32")) for x in both]
         )
+
+    def top5_total(self, labels: Sequence[Tensor], outputs: Sequence[Tensor]) -> Tensor:
+        """The sum over examples of the first output's top-5 accuracy."""
+        found = self._cross_entropies[0].within_five(labels[0], outputs[0])
+        return keras.ops.sum(_per_example(found))
 
     @functools.cached_property
     def _cross_entropies(self) -> list[CrossEntropy]:

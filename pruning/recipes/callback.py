@@ -117,8 +117,7 @@ class ScheduledCallback(Hook):
 
     def save(self, path: files.PathLike) -> None:
         """Writes `state_dict` to one .npz file, atomically."""
-        with files.atomic(path) as scratch, scratch.open("wb") as file:
-            states.write(self.state_dict(), file)
+        files.write(path, states.to_bytes(self.state_dict()))
 
     def load(self, path: files.PathLike, model: keras.Model | None = None) -> int:
         """Restores what `save` wrote. Returns the `initial_epoch` for `fit`.
@@ -136,10 +135,8 @@ class ScheduledCallback(Hook):
         return self.steps_done // steps if steps else 0
 
     def get_state(self) -> dict[str, Any]:
-        file = io.BytesIO()
-        states.write({"sparsity": self._schedule()}, file)
         self._ready().log.flush()
-        return {"sparsity": file.getvalue()}
+        return {"sparsity": states.to_bytes({"sparsity": self._schedule()})}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         stored = states.read(io.BytesIO(state["sparsity"]), "The checkpoint")

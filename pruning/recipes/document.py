@@ -107,6 +107,13 @@ def dump(fields: Mapping[str, Any]) -> str:
     return yaml.dump(fields, Dumper=_Dumper, sort_keys=False, width=MOST_BYTES)
 
 
+def number_if_any(value: Any) -> Any:
+    """Text such as "8e-5" as a number, and NumPy's values as Python's."""
+    if isinstance(value, str) and NUMBER.match(value):
+        return parse(value, "A number")
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def lists_modifiers(key: Any) -> bool:
     """Whether a key is one that holds a list of modifiers."""
     return isinstance(key, str) and "modifiers" in key.lower()

@@ -141,7 +141,8 @@ class Variables:
 
     def _calculate(self, text: str, place: str) -> float:
         def number(node: ast.Name) -> float:
-            if not is_number(value := self.get(node.id, place)):
+            value = document.number_if_any(self.get(node.id, place))
+            if not is_number(value):
                 raise RecipeError(
                     f"{place}: `{node.id}` is used as a number, but is {value!r:.80}."
                 )

@@ -100,14 +100,7 @@ def _read_overrides(given: Overrides) -> dict[str, Any]:
         raise RecipeError(
             f"Overrides must be a dict, JSON or `a=1,b=2`, got {given!r}."
         )
-    return {name: _plain(value) for name, value in values.items()}
-
-
-def _plain(value: Any) -> Any:
-    """Text such as "8e-5" is a number, as it would be in the recipe."""
-    if isinstance(value, str) and document.NUMBER.match(value):
-        return document.parse(value, "The overrides")
-    return value.tolist() if hasattr(value, "tolist") else value
+    return {name: document.number_if_any(value) for name, value in values.items()}
 
 
 def _require_declared(names: Iterable[str], scopes: list[Placed], source: str) -> None:

@@ -1,13 +1,12 @@
 """A training state as named arrays, and its .npz file. Nothing in it is pickled."""
 
-import zipfile
-import zlib
 from collections.abc import Mapping
-from typing import IO, Any
+from typing import Any
 
 import keras
 import numpy as np
 
+from unitprune import files
 from unitprune.graph import backend
 from unitprune.methods import masks
 from unitprune.recipes import selectors
@@ -96,33 +95,20 @@ def restore_masks(sparsifier: Sparsifier, model: keras.Model, state: State) -> N
     sparsifier.assign(chosen)
 
 
-def write(state: State, file: IO[bytes]) -> None:
-    """Writes a state, with its format's version."""
-    arrays: dict[str, Any] = {
+def to_bytes(state: State) -> bytes:
+    """The content of a state's file."""
+    arrays = {
         f"{section}/{name}": x.astype(np.float32) if x.dtype.kind == "V" else x
         for section, named in state.items()
         for name, x in named.items()
     }
-    np.savez(file, version=_VERSION, **arrays)
+    return files.to_npz(arrays, _VERSION)
 
 
 def read(file: Any, source: str) -> dict[str, dict[str, np.ndarray]]:
-    """Reads what `write` wrote."""
+    """Reads what `to_bytes` gave, from a path or an open file."""
     state: dict[str, dict[str, np.ndarray]] = {}
-    try:
-        with np.load(file, allow_pickle=False) as arrays:
-            version = int(arrays["version"]) if "version" in arrays else None
-            for key in arrays.files if version == _VERSION else ():
-                section, _, name = key.partition("/")
-                state.setdefault(section, {})[name] = arrays[key]
-    except (EOFError, TypeError, ValueError, zipfile.BadZipFile, zlib.error):
-        version = None
-    if version is None:
-        raise ValueError(
-            f"{source} has no masks: it is not a whole file from this callback's "
-            "`save`. To start from other weights, load them into the model itself."
-        )
-    if version != _VERSION:
-        raise ValueError(f"{source} has format version {version}. Upgrade unitprune.")
-    del state["version"]
+    for key, x in files.from_npz(file, _VERSION, source).items():
+        section, _, name = key.partition("/")
+        state.setdefault(section, {})[name] = x
     return state

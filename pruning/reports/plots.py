@@ -4,7 +4,7 @@ import collections
 import itertools
 import math
 import pathlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -126,16 +126,25 @@ def _save(
     path: files.PathLike,
     one_scale: bool = False,
 ) -> None:
-    path = pathlib.Path(path)
-    if path.suffix.lower() not in _FORMATS:
-        raise ValueError(f"A plot must be a {' or '.join(_FORMATS)} file, not {path}.")
-    # Names are text: a `$` in one must not start a formula.
-    with matplotlib.rc_context({"text.parse_math": False}):
+    def draw() -> Figure:
         figure = _draw(marks, label, split)
         for axes, first in zip(figure.axes[2:], itertools.cycle(figure.axes[:2])):
             if one_scale:
                 axes.sharey(first)
                 axes.autoscale()
+        return figure
+
+    save(draw, path)
+
+
+def save(draw: Callable[[], Figure], path: files.PathLike) -> None:
+    """Draws a figure, and saves it as a .png or .pdf file."""
+    path = pathlib.Path(path)
+    if path.suffix.lower() not in _FORMATS:
+        raise ValueError(f"A plot must be a {' or '.join(_FORMATS)} file, not {path}.")
+    # Names are text: a `$` in one must not start a formula.
+    with matplotlib.rc_context({"text.parse_math": False}):
+        figure = draw()
         path.parent.mkdir(parents=True, exist_ok=True)
         with files.atomic(path) as scratch:
             figure.savefig(scratch, dpi=110)

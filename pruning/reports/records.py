@@ -83,8 +83,11 @@ def read(kind: type[Record], path: pathlib.Path) -> list[Record]:
     ]
 
 
-def _record(kind: type[Record], cells: Mapping[str, str], where: str) -> Record:
+def _record(kind: Any, cells: Mapping[str, str], where: str) -> Any:
     values: dict[str, Any] = {}
+    optional = [
+        x.name for x in dataclasses.fields(kind) if x.metadata.get("may_be_empty")
+    ]
     for name, cast in {"version": int, **_types(kind)}.items():
         text = cells.get(name, "").strip()
         try:
@@ -96,7 +99,7 @@ def _record(kind: type[Record], cells: Mapping[str, str], where: str) -> Record:
             )
         except ValueError:
             valid = False
-        if not valid:
+        if not valid and name not in optional:
             expected = {str: "a name", int: "a whole number", float: "a plain number"}[
                 cast
             ]

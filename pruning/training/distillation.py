@@ -9,6 +9,7 @@ import tensorflow as tf
 from unitprune import checks
 from unitprune.graph.backend import Tensor
 from unitprune.graph.signature import has_graph
+from unitprune.methods.distance import Output
 
 _TINY = 1e-30
 
@@ -28,6 +29,7 @@ class Distillation:
         hardness: The teacher's share of the loss. Regularisers keep their weight.
         temperature: Divides the logits.
         keys: The outputs to compare, by name or index. None means all.
+        outputs: What those are. None takes them all for a classifier's.
     """
 
     def __init__(
@@ -37,6 +39,7 @@ class Distillation:
         hardness: float,
         temperature: float,
         keys: Sequence[Any] | None,
+        outputs: Sequence[Output] | None = None,
     ) -> None:
         if not isinstance(teacher, keras.Model) or teacher is model:
             raise ValueError(
@@ -45,6 +48,7 @@ class Distillation:
             )
         self._model, self._teacher, self._keys = model, teacher, keys
         self._hardness, self._temperature = hardness, temperature
+        self._outputs = outputs
         self._plain: Any = None
         self._used = False
         if has_graph(model) and has_graph(teacher):
@@ -77,16 +81,7 @@ class Distillation:
             return loss
         self._used = True
         pairs = self._pairs(self._teacher(x, training=False), y_pred)
-        gaps = [
-            tf.reduce_mean(
-                divergence(
-                    tf.stop_gradient(_logits(self._teacher, taught)),
-                    _logits(self._model, learnt),
-                    self._temperature,
-                )
-            )
-            for taught, learnt in pairs
-        ]
+        gaps = [tf.reduce_mean(self._gap(i, *pair)) for i, pair in enumerate(pairs)]
         penalties = sum(
             tf.cast(tf.reduce_sum(each), tf.float32) for each in self._model.losses
         )
@@ -95,6 +90,19 @@ class Distillation:
             sum(gaps) / len(gaps) + penalties
         ) / tf.distribute.get_strategy().num_replicas_in_sync
         return (1 - self._hardness) * loss + self._hardness * tf.cast(extra, loss.dtype)
+
+    def _gap(self, index: int, taught: Tensor, learnt: Tensor) -> Tensor:
+        taught = tf.stop_gradient(taught)
+        if self._outputs is None:
+            logits = _logits(self._teacher, taught), _logits(self._model, learnt)
+            return divergence(*logits, self._temperature)
+        output = self._outputs[index]
+        p, q = map(output.scores, (taught, learnt))
+        if output.kind == "regression":
+            return tf.square(p - q) / 2
+        if output.kind == "sigmoid":
+            p, q = _two_classes(p), _two_classes(q)
+        return divergence(p, q, self._temperature)
 
     def _pairs(self, teacher: Any, student: Any) -> list[tuple[Tensor, Tensor]]:
         sides = [keras.tree.flatten(side) for side in (teacher, student)]
@@ -125,6 +133,10 @@ def _pick(model: keras.Model, outputs: Any, key: Any) -> Tensor:
     return known[key]
 
 
+def _two_classes(logit: Tensor) -> Tensor:
+    return tf.stack([tf.zeros_like(logit), logit], axis=-1)
+
+
 def _logits(model: keras.Model, output: Tensor) -> Tensor:
     """Logits [..., classes], also of a model that ends in a softmax or a sigmoid."""
     x = tf.cast(output, tf.float32)
@@ -132,7 +144,7 @@ def _logits(model: keras.Model, output: Tensor) -> Tensor:
     if last is keras.activations.sigmoid and len(getattr(model, "outputs", [x])) == 1:
         return tf.math.log(tf.stack([1 - x, x], axis=-1) + _TINY)
     if x.shape[-1] == 1:
-        return tf.stack([tf.zeros_like(x), x], axis=-1)
+        return _two_classes(x)
     sums_to_one = tf.reduce_all(tf.abs(tf.reduce_sum(x, axis=-1) - 1) < 2e-2)
     is_softmax = sums_to_one & (tf.reduce_min(x) >= 0)
     return tf.where(is_softmax, tf.math.log(tf.where(is_softmax, x + _TINY, 1.0)), x)

@@ -22,7 +22,7 @@ class Loop:
     def __init__(
         self,
         model: keras.Model,
-        objective: Objective,
+        objective: Objective | None,
         hooks: Sequence[keras.callbacks.Callback],
     ) -> None:
         self._objective, self._hooks = objective, hooks
@@ -40,20 +40,22 @@ class Loop:
         # No XLA: on a CPU it more than doubles the time of a step.
         self._update = tf.function(self._step, autograph=False, reduce_retracing=True)
 
-    def run(self, batches: tf.data.Dataset, last_step: int, title: str) -> None:
+    def run(self, batches: tf.data.Dataset, last_step: int, title: str | None) -> None:
         """Trains until the optimizer has made `last_step` updates in all.
 
         Args:
             batches: The `(x, y)` batches from the optimizer's next step on.
             last_step: Where to stop.
-            title: For the progress bar.
+            title: For the progress bar. None shows none.
         """
         first_step = int(self._model.optimizer.iterations.numpy())
         iterator = iter(batches)
         for hook in self._hooks:
             hook.on_train_begin()
             hook.on_epoch_begin(0)
-        with progress.Progress(title, last_step, "step", initial=first_step) as bar:
+        with progress.Progress(
+            title or "", last_step, "step", initial=first_step, disable=not title
+        ) as bar:
             for batch, step in enumerate(range(first_step, last_step)):
                 for hook in self._hooks:
                     hook.on_train_batch_begin(batch)
@@ -76,7 +78,11 @@ class Loop:
             hook.on_train_end()
 
     def _loss(self, x: Any, y: Any, y_pred: Any, **unused: Any) -> tf.Tensor:
-        loss = tf.reduce_mean(self._objective.loss([y], keras.tree.flatten(y_pred)))
+        loss = tf.constant(0.0)
+        if self._objective is not None:
+            loss = tf.reduce_mean(
+                self._objective.loss(*map(keras.tree.flatten, (y, y_pred)))
+            )
         for penalty in self._model.losses:
             loss += tf.cast(tf.reduce_sum(penalty), loss.dtype)
         return loss
@@ -90,4 +96,4 @@ class Loop:
             scaled = optimizer.scale_loss(loss)
         weights = model.trainable_weights
         optimizer.apply(tape.gradient(scaled, weights), weights)
-        return tf.stack([tf.cast(loss, tf.float32), lr]), x[:1]
+        return tf.stack([tf.cast(loss, tf.float32), lr]), keras.tree.flatten(x)[0][:1]

@@ -7,6 +7,7 @@ import pytest
 
 from unitprune.cli import config
 from unitprune.experiments import (
+    amc,
     compare,
     eval_layer,
     global_prune,
@@ -15,6 +16,7 @@ from unitprune.experiments import (
 )
 
 FUNCTIONS = {
+    "amc": amc.search_widths,
     "compare": compare.compare_methods,
     "train": train.train_model,
     "eval_layer": eval_layer.prune_layer_and_eval,
@@ -62,4 +64,5 @@ def test_the_small_configs_run_one_after_the_other(tfds_dir, tmp_path):
 
     assert len(compared.read_text().splitlines()) == 1 + 7
     assert len(list(table.parent.glob("*.pickle"))) == 5 * 12
+    assert run("amc", episodes=2).macs <= 0.3 * full.macs
     assert halved.macs < trimmed.macs < full.macs == 6_044_416

@@ -1,0 +1,217 @@
+"""`unitprune amc`."""
+
+import dataclasses
+import pathlib
+from collections.abc import Sequence
+from typing import Any
+
+import gin
+
+from unitprune import checks, files, progress
+from unitprune.amc import AmcConfig, AmcEnv, agents, load_checkpoint
+from unitprune.amc.rewards import Reward
+from unitprune.experiments import outdir as outdirs
+from unitprune.experiments import provenance
+from unitprune.experiments.amc_store import Store
+from unitprune.experiments.run import Outcome
+from unitprune.experiments.subject import PYTHON_ONLY, Options, Subject, prepare
+from unitprune.graph import groups, shrink, trace
+from unitprune.graph.plan import Plan
+from unitprune.graph.structure import Structure
+from unitprune.methods import assessment, sequential
+from unitprune.methods.evaluation import Evaluator
+from unitprune.models import run_folder
+from unitprune.reports import amc_table, records
+from unitprune.training import tuning
+
+_EPISODES_PER_HEATUP = 4
+
+
+@gin.configurable(denylist=PYTHON_ONLY)
+def search_widths(
+    model_dir: files.PathLike = gin.REQUIRED,
+    target_density: float | None = gin.REQUIRED,
+    dataset_name: str | None = None,
+    agent: str = "ddpg",
+    episodes: int = 400,
+    heatup_episodes: int | None = None,
+    protocol: str | Reward = "mac-constrained",
+    reward_fn: Reward | None = None,
+    action_range: Sequence[float] = (0.0, 0.8),
+    layers: Sequence[str] | None = None,
+    pruning_pattern: str = "channels",
+    pruning_method: str = "fm-reconstruction",
+    group_size: int = 1,
+    ranking_noise: float = 0.0,
+    num_ft_epochs: int = 0,
+    ft_frequency: int | None = None,
+    reward_frequency: int | None = None,
+    ft_learning_rate: float = 0.1,
+    save_chkpts: bool = False,
+    final_refit: bool = True,
+    finetune_epochs: int = 0,
+    seed: int = 8,
+    *,
+    outdir: files.PathLike,
+    data_options: Options = None,
+    model_options: Options = None,
+) -> Outcome:
+    """Lets an agent search for each layer's width, or resumes the search in `outdir`.
+
+    Rewards come from `subset_val2` and the reconstruction from `subset_val`, both
+    training images. Arguments that are not listed here are those of `AmcConfig`.
+
+    Args:
+        model_dir: A run folder, one checkpoint in it, or a .keras file.
+        target_density: The share of the MACs that may remain.
+        dataset_name: None means the run folder's own, or else cifar10.
+        agent: "ddpg", "random", "td3", "ppo" or "ppo-discrete".
+        episodes: The length of the search.
+        heatup_episodes: The random ones at its start. None means a quarter.
+        save_chkpts: Whether every episode's model is saved, not just each best.
+        final_refit: Whether the best widths get the refit of `prune()`, which is
+            too slow for every episode. It stays if it does no worse on the rewards'
+            images. It needs reconstruction, and episodes that do not fine-tune.
+        finetune_epochs: Then distils from the full model for so many epochs.
+        seed: Drives the agent, and where the two subsets start.
+        outdir: The folder for the results.
+        data_options: Arguments of `get_datasets`, in place of gin bindings.
+        model_options: Arguments of `get_model`, likewise.
+    """
+    given = locals()
+    names = [
+        field.name for field in dataclasses.fields(AmcConfig) if field.name in given
+    ]
+    config = AmcConfig(
+        agent_algo=agents.require_agent(agent), **{k: given[k] for k in names}
+    )
+    checks.paths(model_dir=model_dir)
+    checks.integers(1, episodes=episodes)
+    checks.integers(0, finetune_epochs=finetune_epochs, num_ft_epochs=num_ft_epochs)
+    checks.optional_integers(0, heatup_episodes=heatup_episodes)
+    checks.booleans(save_chkpts=save_chkpts, final_refit=final_refit)
+    with outdirs.claimed(outdir) as folder:
+        if heatup_episodes is None:
+            heatup_episodes = Store.heatup_episodes(folder)
+        if heatup_episodes is None:
+            heatup_episodes = episodes // _EPISODES_PER_HEATUP
+        subject = prepare(dataset_name, model_dir, seed, data_options, model_options)
+        store = Store(folder, _settings(subject, config, heatup_episodes))
+        if len(store.rows) > episodes:
+            raise ValueError(
+                f"The search in {folder} has {len(store.rows)} episodes, so it cannot "
+                f"end at {episodes}. Lengthen it, or use another --outdir."
+            )
+        trains = bool(num_ft_epochs or ft_frequency)
+        env = _environment(subject, config, trains)
+        player = agents.make_agent(agent, env, heatup_episodes, seed)
+        store.begin(env, player)
+        outdirs.write_config(folder)
+        with progress.Progress(
+            "amc", episodes, "episode", initial=len(store.rows)
+        ) as bar:
+            while len(store.rows) < episodes:
+                store.add(player.play(), save_chkpts)
+                bar.set_postfix_str(f"best top-1 {store.best.top1:.1f}", refresh=False)
+                bar.advance()
+        refits = (
+            final_refit and config.pruning_method == "fm-reconstruction" and not trains
+        )
+        return _finish(folder, subject, env, store.best, refits, finetune_epochs)
+
+
+def _environment(subject: Subject, config: AmcConfig, trains: bool) -> AmcEnv:
+    datasets, examples = subject.datasets, subject.examples
+    one_epoch = _Epochs(datasets) if trains else None
+    return AmcEnv(
+        subject.model,
+        config,
+        examples["subset_val2"],
+        one_epoch,
+        calibration_data=examples["subset_val"],
+    )
+
+
+class _Epochs:
+    """The same augmented epoch at each pass, so that a resumed search repeats it."""
+
+    def __init__(self, datasets: Any) -> None:
+        self._batches = datasets.training_batches(0).take(datasets.steps_per_epoch)
+
+    def __iter__(self) -> Any:
+        return iter(self._batches)
+
+
+def _settings(subject: Subject, config: AmcConfig, heatup: int) -> dict[str, Any]:
+    datasets = subject.datasets
+    own = config.reward_fn or (config.protocol if callable(config.protocol) else None)
+    return {
+        **vars(config),
+        "heatup_episodes": heatup,
+        "seed": datasets.sampling.seed,
+        "val_size": datasets.sampling.val_size,
+        "eval_size": datasets.sampling.eval_size,
+        "scaling": datasets.info.scaling,
+        "image_size": datasets.info.image_shape[0],
+        "the reward's code": own and provenance.code(own),
+        "the data": datasets.fingerprint(),
+        **subject.model_settings(),
+    }
+
+
+def _finish(
+    folder: pathlib.Path,
+    subject: Subject,
+    env: AmcEnv,
+    best: amc_table.Row,
+    refits: bool,
+    epochs: int,
+) -> Outcome:
+    """Saves the best episode's model, after any refit and fine-tuning."""
+    model, plan = load_checkpoint(folder / best.ckpt_name)
+    narrow = groups.find_groups(trace.trace_like(model, subject.structure.network))
+    objective, datasets = subject.meter.objective, subject.datasets
+    if refits:
+        refitted = _refitted(env, plan, datasets.sampling.seed)
+        _, accuracy = Evaluator(refitted, objective)(subject.examples["subset_val2"])
+        narrow = refitted if 100 * accuracy >= best.top1 - 1e-6 else narrow
+    if steps := epochs * datasets.steps_per_epoch:
+        batches = datasets.training_batches(0)
+        narrow = tuning.distil(
+            narrow, subject.model, subject.meter.outputs, objective, batches, steps
+        )
+    loss, top1, top5 = Evaluator(narrow, objective).with_top5(
+        subject.examples["dataset_test"]
+    )
+    outcome = Outcome(
+        folder / run_folder.MODEL,
+        steps,
+        loss,
+        top1,
+        *assessment.sizes(narrow),
+        *assessment.sizes(subject.structure),
+    )
+    if steps:
+        row = amc_table.FinalRow(
+            folder.name,
+            best.ckpt_name,
+            outcome.macs,
+            best.top1,
+            100 * top1,
+            100 * top5,
+            loss,
+        )
+        files.write(
+            folder / amc_table.FINAL_FILE, records.to_csv(amc_table.FinalRow, [row])
+        )
+    outcome.save(narrow.model, plan)
+    return outcome
+
+
+def _refitted(env: AmcEnv, plan: Plan, seed: int) -> Structure:
+    bench = env.workbench
+    bench.reset()
+    keep = bench.structure.keep(plan)
+    narrow = shrink.shrink(bench.structure, keep, bench.sample)
+    sequential.refit_model(bench.structure, narrow, keep, bench.sample, seed)
+    return narrow
