@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
-# Another supported Keras: make test VENV=.venv-3.15 KERAS='keras==3.15.*'
-KERAS ?= keras
+# Another supported Keras: make test VENV=.venv-3.15 PIN='keras==3.15.*'
+PIN ?= keras
+EXTRAS ?= dev
 BIN := $(VENV)/bin
 
 # A strict editable install, which mypy needs, links the files one by one.
@@ -9,13 +10,13 @@ BIN := $(VENV)/bin
 FILES := $(shell find pruning data models gin_configs -name '*.py' -o -name '*.gin' | sort)
 INSTALLED := $(VENV)/installed-$(firstword $(shell echo $(FILES) | cksum))
 
-.PHONY: install demo lint test format
+.PHONY: install demo lint test test-extras format
 
 install: $(INSTALLED)
 
 $(INSTALLED): setup.py
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -e '.[dev]' '$(KERAS)' --config-settings editable_mode=strict
+	$(BIN)/pip install --quiet -e '.[$(EXTRAS)]' '$(PIN)' --config-settings editable_mode=strict
 	rm -f $(VENV)/installed-*
 	touch $@
 
@@ -30,6 +31,11 @@ lint: install
 
 test: lint
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+# keras-hub needs Keras 3.15, so the extras get an environment of their own.
+test-extras:
+	$(MAKE) install VENV=.venv-extras EXTRAS=dev,hub,rl
+	.venv-extras/bin/pytest -q -n 2 --dist loadfile tests/extras
 
 format: install
 	$(BIN)/ruff format .

@@ -51,6 +51,21 @@ class Reader:
         """All of some labelled data. A dataset gives its test split."""
         return self._open(source, labelled=True)
 
+    def blank(self) -> Any:
+        """Two examples of ones if the model leaves its size open, or else None."""
+        if not any(None in x.shape[1:] for x in self._declared):
+            return None
+        if self.image_size is None:
+            raise ValueError(
+                "The model leaves its input size open. Give --data, or --image_size "
+                "for every open size."
+            )
+        checks.integers(1, image_size=self.image_size)
+        shapes = (
+            [2, *(n or self.image_size for n in x.shape[1:])] for x in self._declared
+        )
+        return list(map(np.ones, shapes)), None
+
     def _open(self, source: str, labelled: bool) -> Any:
         path = pathlib.Path(source).expanduser()
         if path.is_dir():

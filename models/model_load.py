@@ -11,9 +11,16 @@ from unitprune import checks, data, files
 from unitprune.data.sources import find_source
 from unitprune.graph import groups, shrink, trace
 from unitprune.graph.plan import Plan
-from unitprune.graph.signature import graph_ends
+from unitprune.graph.signature import graph_ends, has_graph
 from unitprune.methods import masks
-from unitprune.models import applications, arch, model_defs, resnet, run_folder
+from unitprune.models import (
+    applications,
+    arch,
+    model_defs,
+    model_files,
+    resnet,
+    run_folder,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +40,7 @@ class Stored:
         """Finds a run folder's newest checkpoint, one checkpoint, or a .keras file."""
         checks.paths(load_path=load_path)
         path = pathlib.Path(load_path).expanduser()
-        if path.suffix.lower() != ".keras" or path.is_dir():
+        if path.suffix.lower() not in model_files.SUFFIXES or path.is_dir():
             checkpoint = run_folder.find_checkpoint(path)
             return cls(checkpoint, run_folder.RunRecord.load(checkpoint.parent))
         if not path.is_file():
@@ -45,8 +52,8 @@ class Stored:
 
     @property
     def is_file(self) -> bool:
-        """Whether it is a .keras file."""
-        return self.path.suffix.lower() == ".keras"
+        """Whether it is a model file, and no checkpoint."""
+        return self.path.suffix.lower() in model_files.SUFFIXES
 
     def added_biases(self) -> tuple[str, ...]:
         """The layers that earlier pruning has given a bias, as far as is recorded."""
@@ -65,7 +72,7 @@ class Stored:
 
     def load(self) -> keras.Model:
         """The model, uncompiled. From a checkpoint it comes with its masks."""
-        load = run_folder.load_file if self.is_file else run_folder.load_checkpoint
+        load = model_files.load_file if self.is_file else run_folder.load_checkpoint
         return load(self.path)
 
 
@@ -160,6 +167,9 @@ def _load(
     model = stored.load()
     if info is None and dataset is None:
         return model
+    if not has_graph(model):  # A run stores and trains a plain model.
+        shape = _task(dataset or "", info)[0]
+        model = shrink.copy(groups.find_groups(trace.trace_at(model, [shape]))).model
     return _fitting(model, *_task(dataset or "", info))
 
 

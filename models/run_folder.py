@@ -16,9 +16,10 @@ import tensorflow as tf
 
 from unitprune import files
 from unitprune.data import DatasetInfo
-from unitprune.graph import groups, trace
+from unitprune.graph import groups, planning, trace
 from unitprune.graph.plan import Plan
 from unitprune.methods import masks
+from unitprune.models import model_files
 
 RECORD = "run.json"
 INITIAL = "initial.keras"
@@ -70,34 +71,12 @@ class RunRecord:
 
 def identity(folder: pathlib.Path) -> str:
     """The digest that ties a folder's checkpoints to its architecture and settings."""
-    with _loading(folder / INITIAL), zipfile.ZipFile(folder / INITIAL) as archive:
+    with (
+        model_files.loading(folder / INITIAL),
+        zipfile.ZipFile(folder / INITIAL) as archive,
+    ):
         architecture = archive.read("config.json")
     return files.digest([architecture, RunRecord.load(folder).settings])
-
-
-@contextlib.contextmanager
-def _loading(path: pathlib.Path) -> Iterator[None]:
-    try:
-        yield
-    except (KeyError, OSError, TypeError, ValueError, zipfile.BadZipFile) as error:
-        cause = str(error).strip().splitlines()[-1][:400]
-        raise ValueError(
-            f"Cannot load {path}. It must be a whole Keras 3 .keras file with no "
-            "Python lambdas, and any layers of your own must be registered by a "
-            f"module that the gin config imports. ({cause})"
-        ) from error
-
-
-def load_file(path: pathlib.Path) -> keras.Model:
-    """Loads a .keras file, uncompiled and in safe mode."""
-    with _loading(path):
-        return keras.saving.load_model(path, compile=False, safe_mode=True)
-
-
-def save_model(model: keras.Model, path: pathlib.Path) -> None:
-    """Writes a .keras file atomically."""
-    with files.atomic(path) as scratch:
-        model.save(scratch)
 
 
 def newest_checkpoint(folder: pathlib.Path) -> pathlib.Path | None:
@@ -195,11 +174,11 @@ def variable_lists(
 def load_checkpoint(checkpoint: pathlib.Path) -> keras.Model:
     """Rebuilds a checkpoint's model at its full width, with its masks."""
     folder = checkpoint.parent
-    record, model = RunRecord.load(folder), load_file(folder / INITIAL)
+    record, model = RunRecord.load(folder), model_files.load_file(folder / INITIAL)
     plan = restore(checkpoint, model)
     if plan.keep:
         structure = groups.find_groups(
             trace.trace_at(model, [record.dataset.image_shape])
         )
-        masks.apply(structure, structure.keep(plan))
+        masks.apply(structure, planning.keep_of(structure, plan))
     return model

@@ -7,7 +7,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from unitprune.graph.flow import Flow
     from unitprune.graph.plan import Plan
+    from unitprune.graph.rules import rule
     from unitprune.methods.masks import masks
     from unitprune.methods.scoring import register_scorer
     from unitprune.methods.statistics import UnitStats
@@ -17,38 +19,48 @@ if TYPE_CHECKING:
         Analysis,
         add_biases,
         analyze,
+        apply_plan,
+        plan_removal,
         remove_masked,
         remove_units,
     )
 
 __all__ = [
     "Analysis",
+    "Flow",
     "Plan",
     "Result",
     "UnitPruner",
     "UnitStats",
     "add_biases",
     "analyze",
+    "apply_plan",
     "masks",
+    "plan_removal",
     "prune",
     "register_scorer",
     "remove_masked",
     "remove_units",
+    "rule",
 ]
 
 _HOMES = {
     "Analysis": "surgery",
+    "Flow": "graph.flow",
     "Plan": "graph.plan",
     "Result": "oneshot",
     "UnitPruner": "pruner",
     "UnitStats": "methods.statistics",
     "add_biases": "surgery",
     "analyze": "surgery",
+    "apply_plan": "surgery",
     "masks": "methods.masks",
+    "plan_removal": "surgery",
     "prune": "oneshot",
     "register_scorer": "methods.scoring",
     "remove_masked": "surgery",
     "remove_units": "surgery",
+    "rule": "graph.rules",
 }
 
 

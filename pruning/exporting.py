@@ -15,9 +15,9 @@ import numpy as np
 import tensorflow as tf
 
 from unitprune import checks, files
-from unitprune.graph import check, groups, sampling
+from unitprune.graph import groups, sampling, shrink, tolerance
 from unitprune.graph.examples import Chunk, Examples
-from unitprune.graph.signature import graph_ends
+from unitprune.graph.signature import graph_ends, has_graph
 from unitprune.methods import sanity
 from unitprune.methods.metric import predict
 
@@ -113,7 +113,7 @@ def export(
     """Exports a model. The file appears only if it computes what the model does.
 
     Args:
-        model: A Sequential or Functional model.
+        model: A built model.
         path: A .tflite file, an .onnx file, or a folder for a SavedModel.
         format: "litert", "onnx" or "saved_model", if the path does not tell.
         data: Examples to check on. int8 needs them, and so do open input sizes.
@@ -133,8 +133,11 @@ def export(
         else sampling.draw(model, data, lambda _: _QUANTISING_EXAMPLES, 8)
     )
     structure, _ = groups.open_model(model, sample)
-    sample = sample or Chunk(check.random_probe(structure), None)
+    sample = sample or Chunk(tolerance.random_probe(structure.network), None)
     sanity.require_finite(sample)
+    if not has_graph(model):
+        structure = shrink.copy(structure)
+        model = structure.model
     probe = sample.part(0, _CHECKED_EXAMPLES)
     expected, _ = predict(structure, Examples(model, probe))
     half = any("16" in x.dtype for x in structure.network.specs if x is not None)

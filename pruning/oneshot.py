@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from unitprune import checks
-from unitprune.graph import costs, groups, sampling, trace
+from unitprune.graph import costs, groups, planning, sampling, trace
 from unitprune.graph.examples import Chunk, Examples
 from unitprune.graph.plan import Plan
 from unitprune.graph.structure import Keep, Structure
@@ -53,6 +53,7 @@ def prune(
     keep_units: Shares = None,
     max_drop: float | None = None,
     exclude: str | Iterable[str] = (),
+    allow_inexact: bool = False,
     scorer: str | scoring.Scorer = "reconstruction",
     repair: str = "refit",
     allocation: str = "measured",
@@ -70,7 +71,7 @@ def prune(
     Give exactly one of `keep_macs`, `keep_params`, `keep_units` and `max_drop`.
 
     Args:
-        model: A trained Sequential or Functional model.
+        model: A trained model.
         data: A few hundred examples or more, as `Model.predict` or `fit` takes
             them, preprocessed as for training. They need no labels.
         keep_macs: The share of the multiply-accumulates that remains. A list of
@@ -80,6 +81,8 @@ def prune(
         max_drop: Finds the fewest MACs whose `metric` on `validation_data` is at
             most this much worse: 0.01 is one point of accuracy.
         exclude: Layers or nested models that keep their width.
+        allow_inexact: Whether groups that a layer norm or the like mixes may lose
+            units too, such as a transformer's residual stream.
         scorer: Orders the units in each group: a function, or its name.
         repair: "refit", "mean" or "none".
         allocation: Sets the widths: "measured", "uniform" or "global".
@@ -108,7 +111,7 @@ def prune(
         model, data, lambda first: max_examples or _sample_size(model, first), seed
     )
     sanity.require_finite(sample)
-    job = _Job(model, sample, method, outputs, exclude, seed)
+    job = _Job(model, sample, method, outputs, (exclude, allow_inexact), seed)
     budget = job.budget(measure, round_to)
     for share in shares:
         budget.limit(share)
@@ -176,7 +179,7 @@ class _Job:
         sample: Chunk,
         method: _Method,
         kinds: Any,
-        exclude: Any,
+        choice: tuple[Any, bool],
         seed: int,
     ) -> None:
         self._method, self._seed = method, seed
@@ -189,13 +192,13 @@ class _Job:
             network.name(network.makers[t]) if t in network.makers else "input"
             for t in network.outputs
         ]
-        self._free = free_groups(self.original, exclude)
+        self._free = free_groups(self.original, *choice)
         self._wide, self._added = self.original, tuple[str, ...]()
         if method.repair != "none" and biases.lacking_bias(self.original, self._free):
             self._wide, self._added = biases.with_biases(
                 self.original, self._free, examples
             )
-            self._free = [self._wide.maskable_group(group.name) for group in self._free]
+            self._free = [self._wide.by_name[group.name] for group in self._free]
         held = min(sample.size // _EXAMPLES_PER_HELD_OUT, _MOST_HELD_OUT)
         self._held_out, self._fitted = sample.part(0, held), sample.part(held, None)
 
@@ -240,14 +243,13 @@ class _Job:
             widths=tuple(self._width(group, keep) for group in self._wide.groups),
             uncounted=costs.uncounted(self.original),
         )
-        plan = self._wide.plan(keep, self._added)
+        plan = planning.plan_of(self._wide, keep, self._added)
         return Result(narrow.model, plan, report)
 
     def _width(self, group: Any, keep: Keep) -> Width:
-        spared = (
-            None if group in self._free or group.width == 1 else "they are excluded"
-        )
-        reason = group.locked or group.inexact or spared
+        reason = group.locked or group.inexact or "they are excluded"
+        if group in self._free or (group.maskable and group.width == 1):
+            reason = None
         return Width(group.name, group.width, int(keep[group.ids].sum()), reason)
 
     def _agreements(self, narrow: Structure) -> tuple[Agreement, ...]:

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 from unitprune import checks
-from unitprune.graph import groups, shrink
+from unitprune.graph import groups, planning, shrink
 from unitprune.graph.examples import Examples
 from unitprune.graph.plan import Plan
 from unitprune.graph.structure import Group, Keep, Structure
@@ -46,7 +46,7 @@ class UnitPruner:
     In the methods, None means the value given here.
 
     Args:
-        model: A built Sequential or Functional model.
+        model: A built model.
         subset_val: The examples to score on: `(x, y)`, or batches of them.
         pruning_method: A scorer, or its name.
         is_bp: Whether a pruned unit's mean moves into the next layers' biases.
@@ -82,7 +82,7 @@ class UnitPruner:
     @property
     def plan(self) -> Plan:
         """The units that stay, so far."""
-        return self._structure.plan(masks.current(self._structure))
+        return planning.plan_of(self._structure, masks.current(self._structure))
 
     def prune_layer(
         self,
@@ -102,15 +102,24 @@ class UnitPruner:
             is_bp: See the class.
         """
         scorer, repair = self._resolve(pruning_method, is_bp)
-        group = self._structure.maskable_group(layer_name)
-        total = _total(group, pruning_factor, pruning_count, smallest_count=1)
-        statistics = Statistics(self._meter, [group], self._seed)
-        if total <= (~statistics.keep[group.ids]).sum():
+        structure = self._structure
+        chosen = structure.maskable_groups(layer_name)
+        if pruning_count is not None:
+            chosen = [structure.maskable_group(layer_name)]
+        totals = {
+            g: _total(g, pruning_factor, pruning_count, smallest_count=1)
+            for g in chosen
+        }
+        keep = masks.current(structure)
+        chosen = [g for g in chosen if totals[g] > (~keep[g.ids]).sum()]
+        if not chosen:
             return
-        biases.require_biases(self._structure, [] if repair == "none" else [group])
-        scores = scoring.score(scorer, statistics, group)
-        keep = selection.without_lowest(statistics.keep, group, scores, total)
-        _cut(self._structure, keep, statistics.repair(repair, keep))
+        biases.require_biases(structure, [] if repair == "none" else chosen)
+        statistics = Statistics(self._meter, chosen, self._seed)
+        for group in chosen:
+            scores = scoring.score(scorer, statistics, group)
+            keep = selection.without_lowest(keep, group, scores, totals[group])
+        _cut(structure, keep, statistics.repair(repair, keep))
 
     def prune_one_unit(
         self,
@@ -156,8 +165,9 @@ class UnitPruner:
 
     def shrink(self) -> keras.Model:
         """A new, narrower model without the masked units, which predicts the same."""
-        keep = masks.current(self._structure)
-        return shrink.shrink(self._structure, keep, self._meter.examples).model
+        # Traced anew, since a subclass's `call` may read weights that have trained.
+        structure, examples = groups.open_model(self.model, self._meter.examples)
+        return shrink.shrink(structure, masks.current(structure), examples).model
 
     def _resolve(self, method: Any, is_bp: bool | str | None) -> tuple[Scorer, str]:
         repair = self.repair if is_bp is None else repairs.repair_name(is_bp)
@@ -210,7 +220,7 @@ def prune_model_with_scores(
     """Masks layers in place, in the order given, by scores that are already known.
 
     Args:
-        model: A built Sequential or Functional model.
+        model: A built model.
         scores: Each layer's scores, [units].
         is_bp: Whether a pruned unit's mean moves into the next layers' biases.
         layers2prune: As for `process_layers2prune`.

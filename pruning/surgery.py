@@ -7,9 +7,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from unitprune import checks
-from unitprune.graph import costs, groups, shrink
-from unitprune.graph.structure import Group
+from unitprune import checks, files
+from unitprune.graph import costs, groups, planning, shrink
+from unitprune.graph.plan import Plan
+from unitprune.graph.structure import Group, Keep, Structure
 from unitprune.methods import biases, masks, selection
 from unitprune.reports import tables
 
@@ -24,21 +25,41 @@ class Analysis:
         params: The number of weights, trainable or not.
         groups: The sets of units that go together, locked ones included.
         uncounted: Layers with no rule whose MACs are missing from `macs`.
+        group_costs: For each group by name, the MACs and the parameters of the
+            weights that shrink with it.
     """
 
     macs: int
     params: int
     groups: tuple[Group, ...]
     uncounted: tuple[str, ...]
+    group_costs: Mapping[str, tuple[int, int]]
 
     def __repr__(self) -> str:
         rows = [
-            (g.name, _status(g), g.width, len(g.producers), len(g.consumers))
+            (
+                g.name,
+                _status(g),
+                g.width,
+                len(g.producers),
+                len(g.consumers),
+                *(f"{x:,}" for x in self.group_costs[g.name]),
+            )
             for g in self.groups
         ]
         lines = [
             tables.table(
-                ("Group", "Status", "Units", "Producers", "Consumers"), rows, 2
+                (
+                    "Group",
+                    "Status",
+                    "Units",
+                    "Producers",
+                    "Consumers",
+                    "MACs",
+                    "Parameters",
+                ),
+                rows,
+                2,
             ),
             f"\n{self.macs:,} MACs for one example, {self.params:,} parameters.",
         ]
@@ -60,7 +81,7 @@ def analyze(model: keras.Model, data: Any = None) -> Analysis:
     """Finds a model's groups and counts its costs.
 
     Args:
-        model: A built Sequential or Functional model.
+        model: A built model.
         data: Examples, needed only where the model leaves its input size open.
     """
     structure, _ = groups.open_model(model, data)
@@ -70,6 +91,7 @@ def analyze(model: keras.Model, data: Any = None) -> Analysis:
         costs.params(structure, keep),
         structure.groups,
         costs.uncounted(structure),
+        costs.by_group(structure),
     )
 
 
@@ -81,22 +103,63 @@ def remove_units(
     Layers that are coupled to a named one lose the same units.
 
     Args:
-        model: A built Sequential or Functional model.
+        model: A built model.
         units: For each layer, the indices of the units to remove.
         data: Examples, needed only where the model leaves its input size open.
     """
+    structure, examples = groups.open_model(model, data)
+    return shrink.shrink(structure, _without(structure, units), examples).model
+
+
+def plan_removal(
+    model: keras.Model, units: Mapping[str, Iterable[int]], data: Any = None
+) -> Plan:
+    """The plan of the cut that `remove_units` would make."""
+    structure, _ = groups.open_model(model, data)
+    return planning.plan_of(structure, _without(structure, units))
+
+
+def apply_plan(
+    model: keras.Model, plan: Plan | files.PathLike, data: Any = None
+) -> keras.Model:
+    """Returns a copy of a model with the widths and the biases of a plan.
+
+    A plan holds no weights: the copy has the model's own, with no repair.
+
+    Args:
+        model: The model that the plan was made for, or a freshly built copy of it.
+        plan: A plan, or the path of a `plan.json`.
+        data: Examples, needed only where the model leaves its input size open.
+    """
+    plan = plan if isinstance(plan, Plan) else Plan.load(plan)
+    structure, examples = groups.open_model(model, data)
+    keep = planning.keep_of(structure, plan)
+    return shrink.shrink(
+        structure, keep, examples, planning.biases_of(structure, plan)
+    ).model
+
+
+def _without(structure: Structure, units: Mapping[str, Iterable[int]]) -> Keep:
     if not isinstance(units, Mapping):
         raise ValueError(
             f"`units` must map layer names to indices, like {{'conv_2': [0, 5]}}, "
             f"got {units!r}."
         )
-    structure, examples = groups.open_model(model, data)
     keep = structure.keep_all()
     for name, indices in units.items():
-        group, ids = structure.layer_units(name)
-        keep[ids[_indices(name, indices, len(ids))]] = False
-        selection.require_survivor(group, int((~keep[group.ids]).sum()))
-    return shrink.shrink(structure, keep, examples).model
+        _, ids = structure.layer_units(name)
+        gone = ids[_indices(name, indices, len(ids))]
+        keep[gone] = False
+        found = structure.groups_of(gone)
+        if sum(group.holds(gone).sum() for group in found) < len(gone):
+            raise ValueError(
+                f"Cannot remove {indices!r} from {name!r}: some of those come from a "
+                "model input or a layer with no rule, so their number is fixed."
+            )
+        for group in found:
+            structure.unlocked(group, name)
+            selection.require_survivor(group, int((~keep[group.ids]).sum()))
+    return keep
 
 
 def remove_masked(model: keras.Model, data: Any = None) -> keras.Model:
@@ -124,4 +187,6 @@ def add_biases(model: keras.Model, data: Any = None) -> keras.Model:
     follows it on every path. The model's masks are copied too.
     """
     structure, examples = groups.open_model(model, data)
-    return biases.with_biases(structure, structure.groups, examples)[0].model
+    return biases.with_biases(
+        structure, [g for g in structure.groups if g.maskable], examples
+    )[0].model

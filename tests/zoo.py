@@ -212,6 +212,171 @@ def shared_model():
 @model
 def partly_unknown():
     inputs = keras.Input((6, 6, 2))
-    x = layers.DepthwiseConv2D(3, name="depthwise")(conv(4, "a")(inputs))
+    x = layers.SpectralNormalization(conv(4), name="wrapped")(conv(4, "a")(inputs))
     x = layers.Lambda(lambda t: t * 2, name="double")(conv(4, "b")(x))
     return head(inputs, conv(5, "c", activation="sigmoid")(x * 0.5))
+
+
+@model
+def concatenated():
+    inputs = keras.Input((4, 4, 2))
+    a, b = (
+        conv(4, "a", activation="tanh")(inputs),
+        conv(6, "b", activation="sigmoid")(inputs),
+    )
+    x = layers.BatchNormalization()(layers.Concatenate()([a, b, a]))
+    x = keras.ops.concatenate([inputs, x, conv(4, "c", 1)(x)], axis=-1)
+    return head(inputs, conv(4, "d", 1, activation="tanh")(x))
+
+
+@model
+def sliced():
+    inputs = keras.Input((5,))
+    gate, value = keras.ops.split(layers.Dense(12, name="a")(inputs), 2, axis=-1)
+    x = layers.Dense(10, "tanh", name="b")(keras.ops.sigmoid(gate) * value)
+    halves = [
+        layers.Dense(4, name=name)(part)
+        for name, part in zip("cd", (x[:, :4], x[..., 4:]), strict=True)
+    ]
+    return head(
+        inputs,
+        keras.ops.tanh(
+            layers.Concatenate()(halves) - layers.Dense(8, name="e")(inputs)
+        ),
+    )
+
+
+@model
+def inverted_residual():
+    inputs = keras.Input((6, 6, 2))
+    stream = conv(4, "a", 1)(inputs)
+    x = layers.DepthwiseConv2D(
+        3, padding="same", depth_multiplier=2, activation="relu"
+    )(conv(6, "b", 1, activation="hard_silu")(stream))
+    gate = conv(4, "squeeze", 1, activation="tanh")(
+        keras.ops.mean(x, (1, 2), keepdims=True)
+    )
+    x = layers.Multiply()([x, conv(12, "excite", 1, activation="sigmoid")(gate)])
+    x = layers.BatchNormalization()(conv(4, "c", 1, use_bias=False)(x)) + stream
+    return head(inputs, layers.SeparableConv2D(5, 3, 2, activation="tanh", name="d")(x))
+
+
+@model
+def grouped():
+    return chain(
+        (5, 5, 2),
+        conv(8, "a", activation="sigmoid"),
+        conv(12, "b", groups=2, activation="tanh"),
+        conv(12, "each", groups=12),
+        layers.GroupNormalization(-1),
+        layers.GlobalMaxPooling2D(),
+        layers.Dense(3, name="out"),
+    )
+
+
+@model
+def unet():
+    inputs = keras.Input((5, 5, 2))
+    skip = conv(4, "a", activation="tanh")(inputs)
+    x = conv(6, "b", strides=2, activation="tanh")(skip)
+    x = layers.Conv2DTranspose(
+        5, 3, 2, "same", output_padding=1, activation="tanh", name="c"
+    )(x)
+    x = layers.Concatenate()([layers.Cropping2D(((0, 1), (1, 0)))(x), skip])
+    return head(inputs, conv(4, "d", activation="tanh")(layers.UpSampling2D()(x)))
+
+
+@model
+def reshaped():
+    inputs = keras.Input((6,))
+    x = layers.Reshape((2, 2, 5))(layers.Dense(20, "tanh", name="a")(inputs))
+    x = keras.ops.reshape(conv(16, "b", activation="tanh")(x), (-1, 2, 2, 2, 2, 4))
+    x = keras.ops.reshape(keras.ops.transpose(x, (0, 1, 3, 2, 4, 5)), (-1, 4, 4, 4))
+    x = layers.Permute((3, 1, 2))(
+        conv(4, "c", activation="tanh")(x) * np.arange(1, 5, dtype="float32")
+    )
+    return head(inputs, layers.Reshape((-1,))(keras.ops.max(x, axis=-1)))
+
+
+@model
+def other_ranks():
+    inputs = keras.Input((3, 3, 3, 2))
+    x = layers.Conv3DTranspose(4, 2, activation="tanh", name="b")(
+        layers.Conv3D(4, 2, name="a")(inputs)
+    )
+    x = layers.Reshape((27, 4))(x)
+    x = layers.Conv1D(
+        5, 3, padding="causal", dilation_rate=2, activation="tanh", name="c"
+    )(x)
+    x = layers.SeparableConv1D(4, 2, name="d")(layers.DepthwiseConv1D(2)(x))
+    return head(inputs, layers.GlobalAveragePooling1D()(x))
+
+
+@model
+def recurrent():
+    return chain(
+        (5, 3),
+        layers.Masking(),
+        layers.TimeDistributed(layers.Dense(4, "tanh", name="a")),
+        layers.Bidirectional(layers.LSTM(4, return_sequences=True), name="b"),
+        layers.GRU(5, return_sequences=True, name="c"),
+        layers.Dense(4, "tanh", name="d"),
+        layers.SimpleRNN(4, name="e"),
+        layers.Dense(3, name="out"),
+    )
+
+
+@model
+def video():
+    frames = keras.Sequential(
+        [conv(4, "a", activation="tanh"), layers.GlobalAveragePooling2D()]
+    )
+    last = layers.Flatten(), layers.Dense(3, name="out")
+    return chain((3, 4, 4, 2), layers.TimeDistributed(frames), *last)
+
+
+@model
+def attention():
+    inputs = keras.Input((4, 3))
+    x = layers.EinsumDense("...c,cd->...d", 6, "tanh", "d", name="a")(inputs)
+    x = x + layers.MultiHeadAttention(4, 3, name="b")(x, x, use_causal_mask=True)
+    x = layers.GroupQueryAttention(2, 8, 4, name="c")(x, x[:, 1:])
+    return head(inputs, layers.GlobalAveragePooling1D()(x))
+
+
+@model
+def attention_by_hand():
+    inputs = keras.Input((4, 3))
+    q, k, v = (
+        layers.Reshape((4, 4, 2))(layers.Dense(8, name=name)(inputs)) for name in "qkv"
+    )
+    weights = keras.ops.softmax(keras.ops.einsum("bthd,bshd->bhts", q, k) / 2**0.5)
+    x = keras.ops.matmul(weights, keras.ops.transpose(v, (0, 2, 1, 3)))
+    x = layers.EinsumDense("bthd,hdm->btm", (4, 5), "tanh", "m", name="a")(
+        keras.ops.swapaxes(x, 1, 2)
+    )
+    return head(inputs, layers.Flatten()(x))
+
+
+@keras.saving.register_keras_serializable("zoo")
+class Block(layers.Layer):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.up, self.down = (
+            layers.Dense(6, "tanh", name="up"),
+            layers.Dense(4, name="down"),
+        )
+        self.dropout = layers.Dropout(0.5)
+
+    def build(self, shape):
+        self.up.build(shape)
+        self.down.build((*shape[:-1], 6))
+
+    def call(self, x, training=None):
+        return x + self.dropout(self.down(self.up(x)), training=training)
+
+
+@model
+def composite():
+    blocks = Block(name="first"), Block(name="second")
+    return chain((5,), layers.Dense(4, name="a"), *blocks, layers.Dense(3, name="out"))

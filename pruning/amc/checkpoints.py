@@ -7,9 +7,9 @@ import numpy as np
 
 from unitprune import files
 from unitprune.amc.env import AmcEnv
-from unitprune.graph import groups, rebuild, trace
+from unitprune.graph import groups, planning, rebuild, trace
 from unitprune.graph.plan import Plan
-from unitprune.models import run_folder
+from unitprune.models import model_files, run_folder
 
 SUFFIX = ".npz"
 _VERSION = 1
@@ -36,10 +36,10 @@ def load_checkpoint(path: files.PathLike) -> tuple[keras.Model, Plan]:
         [x for name, x in arrays.items() if name.startswith(kind)]
         for kind in ("input/", "weight/")
     )
-    full = run_folder.load_file(path.parent / run_folder.INITIAL)
+    full = model_files.load_file(path.parent / run_folder.INITIAL)
     structure = groups.find_groups(
         trace.trace_at(full, [tuple(x.tolist()) for x in shapes])
     )
-    model = rebuild.rebuild(structure, structure.keep(plan))
+    model = rebuild.rebuild(structure, planning.keep_of(structure, plan))
     model.set_weights(weights)
     return model, plan

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from unitprune.amc.config import AmcConfig
-from unitprune.graph import costs, rebuild, sampling
+from unitprune.graph import costs, planning, rebuild, sampling
 from unitprune.graph.examples import Examples
 from unitprune.graph.plan import Plan
 from unitprune.graph.structure import Group, Keep, Structure
@@ -58,7 +58,7 @@ class Workbench:
             original, visited if self._reconstructs else (), validation
         )
         model = self.structure.model
-        self._groups = {g.name: self.structure.maskable_group(g.name) for g in visited}
+        self._groups = {g.name: self.structure.by_name[g.name] for g in visited}
         self._validation = _cached(model, validation)
         self._evaluator = Evaluator(self.structure, self._objective)
         self._train = None if train_data is None else Examples(model, train_data)
@@ -136,7 +136,9 @@ class Workbench:
 
     def plan(self) -> Plan:
         """The units that stay now."""
-        return self.structure.plan(masks.current(self.structure), self._added)
+        return planning.plan_of(
+            self.structure, masks.current(self.structure), self._added
+        )
 
     def narrow_weights(self) -> list[np.ndarray]:
         """The weights that the shrunk model would have now."""

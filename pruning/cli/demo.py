@@ -19,7 +19,7 @@ def add_commands(commands: Any) -> None:
 
 
 def _run(args: argparse.Namespace) -> str:
-    startup.start_tensorflow()
+    startup.start_tensorflow(args.imports)
     from unitprune.experiments import demo
 
     return f"\n{demo.run_demo(args.outdir)}"

@@ -62,7 +62,7 @@ def _run(name: str, function_name: str, args: argparse.Namespace) -> object:
     paths = [config.find_config(each) for each in args.gin_config]
     # The experiment takes this lock too, but only after TensorFlow has started.
     with files.locked(outdir) if os.path.isdir(outdir) else contextlib.nullcontext():
-        startup.start_tensorflow()
+        startup.start_tensorflow(args.imports)
         # Only this experiment is imported, so its bare name binds.
         module = importlib.import_module(f"unitprune.experiments.{name}")
         function = getattr(module, function_name)

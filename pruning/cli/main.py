@@ -8,7 +8,7 @@ from absl import app
 from absl import logging as absl_logging
 from absl.flags import argparse_flags
 
-from unitprune.cli import demo, experiment, export, plot, prune
+from unitprune.cli import demo, experiment, export, inspection, plot, prune
 
 _INTERRUPTED = 130
 
@@ -22,8 +22,17 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         epilog="`unitprune COMMAND --help` lists a command's flags.",
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (prune, export, experiment, plot, demo):
+    for module in (prune, inspection, export, experiment, plot, demo):
         module.add_commands(commands)
+    for command in commands.choices.values():
+        command.add_argument(
+            "--import",
+            dest="imports",
+            action="append",
+            default=[],
+            metavar="MODULE",
+            help="A module or .py file with your layers or rules. Repeatable.",
+        )
     return parser.parse_args(argv[1:] or ["--help"])
 
 

@@ -1,4 +1,4 @@
-"""The flags that `prune` and `export` share: a model, its data and an output."""
+"""The flags that several commands share: a model, its data and an output."""
 
 import argparse
 import pathlib
@@ -7,13 +7,14 @@ from typing import Any
 from unitprune.cli import startup
 
 
-def add(parser: argparse.ArgumentParser, output: str, needs_data: bool) -> None:
-    """Adds the flags. `output` is the help of `--output`."""
-    parser.add_argument("model", help="A .keras file, or a run folder.")
-    parser.add_argument("--output", required=True, type=pathlib.Path, help=output)
-    parser.add_argument(
-        "--overwrite", action="store_true", help="Replace files that exist."
-    )
+def add(parser: argparse.ArgumentParser, output: str | None, needs_data: bool) -> None:
+    """Adds the flags. `output` is the help of `--output`, if the command has one."""
+    parser.add_argument("model", help="A .keras or .h5 file, or a run folder.")
+    if output:
+        parser.add_argument("--output", required=True, type=pathlib.Path, help=output)
+        parser.add_argument(
+            "--overwrite", action="store_true", help="Replace files that exist."
+        )
     group = parser.add_argument_group("data")
     group.add_argument(
         "--data",
@@ -30,7 +31,7 @@ def add(parser: argparse.ArgumentParser, output: str, needs_data: bool) -> None:
 
 def open_reader(args: argparse.Namespace, **options: Any) -> Any:
     """Loads the model, and returns the `Reader` of its data."""
-    startup.start_tensorflow()
+    startup.start_tensorflow(args.imports)
     from unitprune.data import inputs
     from unitprune.data.sources import SOURCES
     from unitprune.models import model_load

@@ -54,6 +54,11 @@ def add_commands(commands: Any) -> None:
         action="store_true",
         help="Accept data that seems wrongly scaled.",
     )
+    parser.add_argument(
+        "--allow_inexact",
+        action="store_true",
+        help="Also prune units that a layer norm or the like mixes.",
+    )
     parser.add_argument("--report", type=pathlib.Path, help="An .html file to write.")
     parser.add_argument(
         "--plan", type=pathlib.Path, help="A .json file for the kept units."
@@ -71,7 +76,7 @@ def _run(args: argparse.Namespace) -> str:
         files.require_free(path, args.overwrite)
     reader = model_flags.open_reader(args, count=args.max_examples, seed=args.seed)
     from unitprune import oneshot
-    from unitprune.models import run_folder
+    from unitprune.models import model_files
 
     given = {name: getattr(args, name) for name in (*_BUDGETS, *_OPTIONS)}
     result = oneshot.prune(
@@ -81,12 +86,13 @@ def _run(args: argparse.Namespace) -> str:
         validation_data=args.validation_data
         and reader.validation(args.validation_data),
         check_scaling=not args.nocheck_scaling,
+        allow_inexact=args.allow_inexact,
         seed=args.seed,
         **{name: value for name, value in given.items() if value is not None},
     )
-    run_folder.save_model(result.model, args.output)
+    model_files.save_model(result.model, args.output)
     if args.plan:
-        files.write(args.plan, result.plan.to_json())
+        result.plan.save(args.plan)
     if args.report:
         result.report.save(args.report)
     return f"\n{result.report}\n\nWrote {', '.join(map(str, paths))}."

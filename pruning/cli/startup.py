@@ -4,13 +4,17 @@ import contextlib
 import gc
 import importlib
 import os
+import pathlib
 import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 
-def start_tensorflow() -> None:
-    """Imports TensorFlow. Set TF_CPP_MIN_LOG_LEVEL=0 to see what it has to say."""
+def start_tensorflow(imports: Sequence[str]) -> None:
+    """Imports TensorFlow, and then the user's modules.
+
+    Set TF_CPP_MIN_LOG_LEVEL=0 to see what TensorFlow has to say.
+    """
     os.environ["KERAS_BACKEND"] = "tensorflow"
     if platform.machine().lower() in ("x86_64", "amd64"):
         # TensorFlow leaves oneDNN off on processors with only AVX2, where it helps too.
@@ -31,6 +35,22 @@ def start_tensorflow() -> None:
             del sys.modules[name]
         gc.freeze()
         gc.enable()
+    for name in imports:
+        _import(name)
+
+
+def _import(name: str) -> None:
+    """Imports a .py file, or a module that is installed or in the working folder."""
+    path = pathlib.Path(name).expanduser()
+    folder, module = (path.parent, path.stem) if path.suffix == ".py" else (".", name)
+    sys.path.insert(0, os.path.abspath(folder))
+    try:
+        importlib.import_module(module)
+    except Exception as error:  # A user's module can raise anything.
+        raise ValueError(
+            f"Cannot import {name}: {type(error).__name__}: {error}. Give a .py file, "
+            "or a module that is installed or in the working folder."
+        ) from error
 
 
 @contextlib.contextmanager

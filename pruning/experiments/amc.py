@@ -15,7 +15,7 @@ from unitprune.experiments import provenance
 from unitprune.experiments.amc_store import Store
 from unitprune.experiments.run import Outcome
 from unitprune.experiments.subject import PYTHON_ONLY, Options, Subject, prepare
-from unitprune.graph import groups, shrink, trace
+from unitprune.graph import groups, planning, shrink, trace
 from unitprune.graph.plan import Plan
 from unitprune.graph.structure import Structure
 from unitprune.methods import assessment, sequential
@@ -211,7 +211,7 @@ def _finish(
 def _refitted(env: AmcEnv, plan: Plan, seed: int) -> Structure:
     bench = env.workbench
     bench.reset()
-    keep = bench.structure.keep(plan)
+    keep = planning.keep_of(bench.structure, plan)
     narrow = shrink.shrink(bench.structure, keep, bench.sample)
     sequential.refit_model(bench.structure, narrow, keep, bench.sample, seed)
     return narrow

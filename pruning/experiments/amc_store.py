@@ -11,7 +11,7 @@ import numpy as np
 from unitprune import files
 from unitprune.amc import Agent, AmcEnv, Episode, checkpoints
 from unitprune.experiments import outdir, provenance
-from unitprune.models import run_folder
+from unitprune.models import model_files, run_folder
 from unitprune.reports import amc_table, records
 from unitprune.reports.amc_table import FtRow, Row
 from unitprune.training.summaries import Summaries
@@ -81,7 +81,7 @@ class Store:
             return self._write_tables()
         content = {"settings": self._settings, "layers": env.layers}
         files.write(self._folder / outdir.AMC_RECORD, files.to_json(content, _VERSION))
-        run_folder.save_model(
+        model_files.save_model(
             env.workbench.structure.model, self._folder / run_folder.INITIAL
         )
 

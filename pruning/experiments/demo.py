@@ -5,7 +5,7 @@ import pathlib
 from unitprune import files
 from unitprune.data import get_datasets
 from unitprune.experiments import eval_layer, prune_all_layers, train
-from unitprune.models import model_load, run_folder
+from unitprune.models import model_files, model_load
 from unitprune.oneshot import prune
 from unitprune.pruner import ALL_SCORING_FUNCTIONS
 from unitprune.reports import plots, sweep_table
@@ -55,7 +55,7 @@ def run_demo(outdir: files.PathLike) -> str:
     model = model_load.get_model(load_path=folder / "train")
     result = prune(model, examples, keep_macs=_KEEP_MACS, validation_data=test)
     path, page = folder / "model.keras", folder / "report.html"
-    run_folder.save_model(result.model, path)
+    model_files.save_model(result.model, path)
     result.report.save(page)
     return (
         f"prune(model, images, keep_macs={_KEEP_MACS}), with no fine-tuning:\n\n"

@@ -36,11 +36,10 @@ def mflops_per_unit(structure: Structure) -> dict[str, float]:
 
     Coupled layers lose a unit together, so each has the cost of them all.
     """
-    layers = layers_of_kind(structure, "conv")
-    groups = map(structure.maskable_group, layers)
+    layers = choose_layers(structure, layers_of_kind(structure, "conv") or "firstconv")
     return {
         name: 2 * costs.producer_macs(structure, group) / group.width / 1e6
-        for name, group in zip(layers, groups, strict=True)
+        for name, group in layers.items()
     }
 
 

@@ -12,7 +12,7 @@ import keras
 
 from unitprune import files
 from unitprune.experiments import provenance
-from unitprune.models import run_folder
+from unitprune.models import model_files, run_folder
 from unitprune.reports import amc_table
 
 CONFIG = "config.gin"
@@ -126,4 +126,4 @@ def _begin(
     if ours:
         run_folder.RunRecord.load(folder)
     files.write(folder / run_folder.RECORD, record.to_json())
-    run_folder.save_model(model, folder / run_folder.INITIAL)
+    model_files.save_model(model, folder / run_folder.INITIAL)

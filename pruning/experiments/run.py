@@ -11,12 +11,12 @@ import numpy as np
 from unitprune import files
 from unitprune.experiments import outdir, provenance, reporting
 from unitprune.experiments.subject import Subject
-from unitprune.graph import shrink
+from unitprune.graph import planning, shrink
 from unitprune.graph.plan import Plan
 from unitprune.graph.structure import Group
 from unitprune.methods import assessment, masks
 from unitprune.methods.evaluation import Evaluator
-from unitprune.models import run_folder
+from unitprune.models import model_files, run_folder
 from unitprune.training.checkpoints import Checkpointer, Periods
 from unitprune.training.hooks import Hook
 from unitprune.training.loop import Loop
@@ -54,7 +54,7 @@ class Outcome:
         """Writes the model, and beside it the plan, these figures and the config."""
         folder = self.model_path.parent
         figures = {k: x for k, x in vars(self).items() if k != "model_path"}
-        run_folder.save_model(model, self.model_path)
+        model_files.save_model(model, self.model_path)
         files.write(folder / run_folder.PLAN, plan.to_json())
         files.write(folder / _RESULTS, files.to_json(figures, _RESULTS_VERSION))
         outdir.write_config(folder)
@@ -150,7 +150,7 @@ class Run:
         loop = Loop(subject.model, subject.meter.objective, [*hooks, checkpointer])
         if self._checkpoint is not None:
             plan = checkpointer.restore(self._checkpoint)
-            masks.apply(subject.structure, subject.structure.keep(plan))
+            masks.apply(subject.structure, planning.keep_of(subject.structure, plan))
         outdir.write_config(self._folder)
         self.summaries.text("architecture", subject.describe())
         first_step = int(subject.model.optimizer.iterations.numpy())

@@ -13,7 +13,7 @@ import keras
 from unitprune import checks, data, files
 from unitprune.data.sources import find_source
 from unitprune.experiments import provenance
-from unitprune.graph import groups, trace
+from unitprune.graph import groups, planning, trace
 from unitprune.graph.examples import Examples
 from unitprune.graph.plan import Plan
 from unitprune.graph.structure import Group, Structure
@@ -76,7 +76,9 @@ class Subject:
 
     def plan(self) -> Plan:
         """What the model's masks keep now."""
-        return self.structure.plan(masks.current(self.structure), self.added_biases)
+        return planning.plan_of(
+            self.structure, masks.current(self.structure), self.added_biases
+        )
 
     def model_settings(self) -> dict[str, Any]:
         """What identifies the model, as it is now."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -12,15 +12,17 @@ Tensor = Any
 _TRACING = threading.RLock()
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(
+    function: Callable[..., Any], variables: Sequence[keras.Variable] | None = None
+) -> Callable[..., Any]:
     """Compiles `function(batch, *others)`, which reads the weights of the moment.
 
     All arguments are nested structures of tensors. One trace serves any number of
-    examples along the first axis of those in `batch`.
+    examples along the first axis of those in `batch`. On JAX, only a function whose
+    `variables` are all given is compiled.
     """
     if keras.backend.backend() != "tensorflow":
-        # `jax.jit` would freeze the weights that the function closes over.
-        return function
+        return function if variables is None else _jitted(function, variables)
     import tensorflow as tf
 
     traces: dict[Any, Callable[..., Any]] = {}
@@ -42,6 +44,20 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         return traces[key](*flat)
 
     return run
+
+
+def _jitted(function: Callable[..., Any], variables: Sequence[keras.Variable]) -> Any:
+    if keras.backend.backend() != "jax":
+        return function
+    import jax
+
+    @jax.jit
+    def run(values: list[Tensor], *arguments: Any) -> Any:
+        # As arguments, or they would be frozen into the trace.
+        with keras.StatelessScope(list(zip(variables, values, strict=True))):
+            return function(*arguments)
+
+    return lambda *arguments: run([v.value for v in variables], *arguments)
 
 
 def gradient(function: Callable[[Any], Tensor], at: Any) -> Any:

@@ -9,14 +9,11 @@ from collections.abc import Sequence
 import keras
 import numpy as np
 
+from unitprune.graph import tolerance
 from unitprune.graph.backend import Tensor
-from unitprune.graph.flow import along
+from unitprune.graph.linear import along
 from unitprune.graph.network import Node
 from unitprune.graph.structure import Keep, Structure
-
-# The largest difference allowed, as a share of a tensor's largest value.
-_TOLERANCES = {"float64": 1e-9, "float32": 2e-4, "float16": 3e-2, "bfloat16": 1e-1}
-_PROBE_SIZE = 2
 
 Pair = tuple[Tensor, Tensor]
 
@@ -37,7 +34,7 @@ def check(
         probe: A few examples for each input. None draws random ones.
     """
     comparison = _Comparison(wide, narrow, keep)
-    inputs = random_probe(wide) if probe is None else probe
+    inputs = tolerance.random_probe(wide.network) if probe is None else probe
     silent = comparison.run(inputs, shake=False)
     # Where dead units have silenced a consumer, a match says nothing about it.
     if silent and comparison.run(inputs, shake=True) == comparison.consumers:
@@ -49,27 +46,13 @@ def check(
         )
 
 
-def random_probe(structure: Structure) -> list[np.ndarray]:
-    """Values from 0 to 1, which are in range as tokens, pixels or features."""
-    network, rng = structure.network, np.random.default_rng(0)
-    size = network.batch_size if network.batch_size > 1 else _PROBE_SIZE
-    probe = []
-    for tensor in network.inputs:
-        spec = network.specs[tensor]
-        values = rng.random((size, *spec.shape[1:]))
-        probe.append(values if spec.dtype in _TOLERANCES else values.round())
-        probe[-1] = probe[-1].astype(spec.dtype)
-    return probe
-
-
 class _Comparison:
     def __init__(self, wide: Structure, narrow: Structure, keep: Keep) -> None:
         self._wide, self._narrow, self._keep = wide, narrow, keep
         self._twins = wide.network.twins(narrow.network)
         cut = wide.cut_groups(keep)
         self.consumers = [n for n in wide.consumers_of(cut) if n in self._twins]
-        dtypes = {spec.dtype for spec in wide.network.specs if spec is not None}
-        self._tolerance = max(_TOLERANCES.get(dtype, 0) for dtype in dtypes)
+        self._tolerance = tolerance.of(wide.network)
         self._rng = np.random.default_rng(0)
 
     def run(self, inputs: Sequence[np.ndarray], shake: bool) -> list[Node]:
@@ -92,10 +75,7 @@ class _Comparison:
                 )
                 if not self._compare_products(node, xs[0], twin_xs[0]):
                     silent.append(node)
-            results = (
-                self._mixed(node, xs) if self._wide.facts[node].mixes else node(xs)
-            )
-            twin_results = twin(twin_xs)
+            results, twin_results = self._reference(node, xs), twin(twin_xs)
             for tensor, *pair in zip(node.outputs, results, twin_results, strict=True):
                 self._compare(node, tensor, *pair)
             values.update(zip(twin.outputs, twin_results, strict=True))
@@ -110,64 +90,95 @@ class _Comparison:
             return x
         return keras.ops.take(x, np.flatnonzero(self._keep[units.ids]), units.axis)
 
+    def _live(self, tensor: int, x: Tensor) -> Tensor:
+        units = self._wide.units[tensor]
+        return along(self._keep[units.ids], units.axis, len(x.shape))
+
+    def _zeroed(self, tensor: int, x: Tensor) -> Tensor:
+        zeroed = keras.ops.where(self._live(tensor, x), x, keras.ops.zeros((), x.dtype))
+        return self._wide.network.remask(tensor, zeroed, x)
+
     def _consumer_inputs(
         self, node: Node, x: Tensor, twin: Tensor, shake: bool
     ) -> Pair:
+        tensor, remask = node.inputs[0], self._wide.network.remask
         if shake:
-            x = keras.ops.cast(self._rng.normal(size=x.shape), x.dtype)
-            twin = self._kept(node.inputs[0], x)
-        units = self._wide.units[node.inputs[0]]
-        live = along(self._keep[units.ids], units.axis, len(x.shape))
-        return keras.ops.where(live, x, keras.ops.zeros_like(x)), twin
+            x = remask(
+                tensor, keras.ops.cast(self._rng.normal(size=x.shape), x.dtype), x
+            )
+            twin = remask(tensor, self._kept(tensor, x), twin)
+        return self._zeroed(tensor, x), twin
 
     def _compare_products(self, node: Node, x: Tensor, twin_x: Tensor) -> bool:
         """Compares before bias and activation, which could hide a difference."""
         product = self._narrow.linear(self._twins[node]).apply(twin_x)
-        self._compare(node, node.outputs[0], self._wide.linear(node).apply(x), product)
-        return bool(np.any(keras.ops.convert_to_numpy(product)))
+        if (
+            self._wide.facts[node].activation != "linear"
+            or self._wide.linear(node).bias
+        ):
+            self._compare(
+                node, node.outputs[0], self._wide.linear(node).apply(x), product
+            )
+        return bool(np.any(np.asarray(product)))
 
-    def _mixed(self, node: Node, xs: list[Tensor]) -> list[Tensor]:
-        """Runs an activation that mixes units on the kept ones only."""
-        linear, tensor = self._wide.facts[node].linear, node.outputs[0]
-        if linear:
+    def _reference(self, node: Node, xs: list[Tensor]) -> list[Tensor]:
+        """What the original layer gives, without the removed units."""
+        wide = self._wide
+        if wide.facts[node].mixes:
+            return [self._mixed(node, xs)]
+        blind = wide.read_blindly(node)
+        xs = [
+            self._zeroed(t, x) if t in blind else x
+            for t, x in zip(node.inputs, xs, strict=True)
+        ]
+        # What a product deep in the layer reads cannot be reached, but its rows can.
+        linears = {part: wide.linear(part) for part in wide.inner[node]}
+        kernels = {
+            part: linear.kernel.numpy() * self._keep[linear.inputs][:, None]
+            for part, linear in linears.items()
+        }
+        return wide.call_with(node, xs, kernels, {})
+
+    def _mixed(self, node: Node, xs: list[Tensor]) -> Tensor:
+        """Runs an operation that mixes units on the kept ones only."""
+        facts, tensor = self._wide.facts[node], node.outputs[0]
+        if facts.reference:
+            live = keras.ops.cast(self._live(tensor, xs[0]), "float32")
+            result = facts.reference(keras.ops.cast(xs[0], "float32"), live)
+            result = keras.ops.cast(result, self._wide.network.specs[tensor].dtype)
+            return self._wide.network.remask(tensor, result, xs[0])
+        if linear := facts.linear:
             kept = linear.activation(
                 self._kept(tensor, linear.add_bias(linear.apply(xs[0])))
             )
         else:
-            (kept,) = node([self._kept(tensor, xs[0])])
-        units = self._wide.units[tensor]
+            (kept,) = node(list(map(self._kept, node.inputs, xs)))
+        if (units := self._wide.units.get(tensor)) is None:
+            return kept
         # Removed units repeat a neighbour. No consumer reads them.
         spread = np.maximum(np.cumsum(self._keep[units.ids]) - 1, 0)
-        return [keras.ops.take(kept, spread, units.axis)]
+        return self._wide.network.remask(
+            tensor, keras.ops.take(kept, spread, units.axis), xs[0]
+        )
 
     def _compare(self, node: Node, tensor: int, full: Tensor, narrow: Tensor) -> None:
-        if full is None or self._wide.network.specs[tensor].dtype not in _TOLERANCES:
+        network = self._wide.network
+        if full is None or network.specs[tensor].dtype not in tolerance.LIMITS:
             return
-        expected, actual = (
-            keras.ops.convert_to_numpy(x).astype(np.float64)
-            for x in (self._kept(tensor, full), narrow)
-        )
-        if expected.shape != actual.shape:
-            problem = f"its shape is {actual.shape} instead of {expected.shape}"
-        else:
-            # Attention masks hold infinities, but no product or output may.
-            finite = np.isfinite(expected)
-            exposed = (
-                self._wide.facts[node].linear or tensor in self._wide.network.outputs
+        expected, units = np.asarray(full), self._wide.units.get(tensor)
+        if units is not None:
+            expected = expected.compress(self._keep[units.ids], units.axis)
+        exposed = self._wide.facts[node].linear or tensor in network.outputs
+        if exposed and not np.isfinite(expected).all():
+            raise ShrinkError(
+                f"Cannot check the narrow model: the original gives NaN or "
+                f"infinite values at layer {node.path!r}. Check its weights, and "
+                "pass `data=` if it needs real examples."
             )
-            if exposed and not finite.all():
-                raise ShrinkError(
-                    f"Cannot check the narrow model: the original gives NaN or "
-                    f"infinite values at layer {node.path!r}. Check its weights, and "
-                    "pass `data=` if it needs real examples."
-                )
-            scale = np.abs(expected[finite]).max(initial=0)
-            error = np.abs(expected[finite] - actual[finite]).max(initial=0)
-            if error <= self._tolerance * scale + np.finfo(np.float32).tiny:
-                return
-            problem = f"it is off by {error:.3g} on values up to {scale:.3g}"
-        raise ShrinkError(
-            f"The narrow model differs from the original at layer {node.path!r} "
-            f"({type(node.op).__name__}): {problem}. The original is unchanged. The "
-            "layer's rule is wrong, or it is random, or its config loses some state."
-        )
+        if problem := tolerance.problem(expected, np.asarray(narrow), self._tolerance):
+            raise ShrinkError(
+                f"The narrow model differs from the original at layer {node.path!r} "
+                f"({type(node.layer).__name__}): {problem}. The original is unchanged. "
+                "The layer's rule is wrong, or it is random, or its config loses some "
+                "state."
+            )

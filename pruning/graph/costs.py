@@ -7,42 +7,36 @@ from typing import Any
 
 import numpy as np
 
-from unitprune.graph.flow import Role, Weight
+from unitprune.graph.flow import Cost, Role
+from unitprune.graph.linear import Ids
 from unitprune.graph.network import Node
 from unitprune.graph.structure import Group, Keep, Structure
 
 
-def _size(weight: Weight, keep: Keep) -> int:
-    return math.prod(
-        size if ids is None else int(keep[ids].sum())
-        for size, ids in zip(weight.variable.shape, weight.axes, strict=True)
-    )
-
-
 def size(structure: Structure, variable: Any, keep: Keep) -> int:
     """The number of a variable's weights that stay."""
-    weight = structure.weights.get(id(variable))
-    return math.prod(variable.shape) if weight is None else _size(weight, keep)
+    return math.prod(structure.kept_shape(variable, keep))
 
 
 def node_macs(structure: Structure, node: Node, keep: Keep) -> int | None:
     """The MACs of one call for one example, or None if they are not known."""
-    facts, network = structure.facts[node], structure.network
-    if facts.linear:
-        shape = network.specs[node.outputs[0]].shape
-        if None in shape:
-            return None
-        positions = math.prod(shape) // shape[facts.linear.axis]
-        kernel = structure.weights[id(facts.linear.kernel)]
-        return positions * _size(kernel, keep) // network.batch_size
+    facts = structure.facts[node]
     if facts.macs is not None:
-        return facts.macs // network.batch_size
-    if facts.role is not Role.OPAQUE:
+        return (
+            sum(_kept(cost, keep) for cost in facts.macs)
+            // structure.network.batch_size
+        )
+    if facts.role is not Role.OPAQUE and not facts.made:
         return 0
     has_matrix = any(len(w.shape) > 1 for w in getattr(node.op, "weights", ()))
     name = type(node.op).__name__.lower()
     multiplies = any(w in name for w in ("attention", "dot", "einsum", "matmul"))
     return None if has_matrix or multiplies else 0
+
+
+def _kept(cost: Cost, keep: Keep) -> int:
+    kept = math.prod(int(np.count_nonzero(keep[ids])) for ids in cost.factors)
+    return cost.whole * kept // math.prod(map(len, cost.factors))
 
 
 def macs(structure: Structure, keep: Keep) -> int:
@@ -60,7 +54,7 @@ def uncounted(structure: Structure) -> tuple[str, ...]:
 def params(structure: Structure, keep: Keep) -> int:
     """The number of weights, as `count_params` gives it after a shrink."""
     removed = sum(
-        math.prod(weight.variable.shape) - _size(weight, keep)
+        math.prod(weight.variable.shape) - size(structure, weight.variable, keep)
         for weight in structure.weights.values()
     )
     return structure.model.count_params() - removed
@@ -70,6 +64,28 @@ def producer_macs(structure: Structure, group: Group) -> int:
     """The MACs that go into making a group's units, with nothing pruned."""
     keep = structure.keep_all()
     return sum(node_macs(structure, n, keep) or 0 for n in structure.producers[group])
+
+
+def by_group(structure: Structure) -> dict[str, tuple[int, int]]:
+    """For each group by name, the MACs and the parameters that shrink with it."""
+    owner = np.full(structure.unit_count, len(structure.groups))
+    for index, group in enumerate(structure.groups):
+        owner[group.ids] = index
+    totals = np.zeros((len(structure.groups) + 1, 2))
+    for column, measure in enumerate(("macs", "params")):
+        for cost, factors in _costs(structure, measure):
+            left: dict[int, float] = {}
+            for ids in factors:
+                for index, count in zip(
+                    *np.unique(owner[ids], return_counts=True), strict=True
+                ):
+                    left[index] = left.get(index, 1) * (1 - count / len(ids))
+            for index, share in left.items():
+                totals[index, column] += cost * (1 - share)
+    return {
+        g.name: (round(x), round(y))
+        for g, (x, y) in zip(structure.groups, totals, strict=False)
+    }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,11 +125,11 @@ def by_width(structure: Structure, groups: Sequence[Group], measure: str) -> Wid
         form[:size, size] = 1
     else:
         total = (macs if measure == "macs" else params)(structure, keep)
-        for weight, cost in _weight_costs(structure, measure):
+        for cost, factors in _costs(structure, measure):
             shares = [
                 np.bincount(owner[ids], minlength=size + 1) / full / len(ids)
-                for ids in weight.axes
-                if ids is not None and (owner[ids] < size).any()
+                for ids in factors
+                if (owner[ids] < size).any()
             ]
             first, second, *_ = (
                 *shares,
@@ -126,14 +142,15 @@ def by_width(structure: Structure, groups: Sequence[Group], measure: str) -> Wid
     return WidthCost(form[size, size], 2 * form[size, :size], form[:size, :size])
 
 
-def _weight_costs(structure: Structure, measure: str) -> Iterator[tuple[Weight, int]]:
-    """The weights, each with the cost that grows in step with its size."""
+def _costs(structure: Structure, measure: str) -> Iterator[tuple[float, Sequence[Ids]]]:
+    """Parts of a measure, each with the units that it grows in step with."""
     if measure == "params":
         for weight in structure.weights.values():
-            yield weight, math.prod(weight.variable.shape)
+            yield (
+                math.prod(weight.variable.shape),
+                [x for x in weight.axes if x is not None],
+            )
         return
-    keep = structure.keep_all()
-    for node, facts in structure.facts.items():
-        if facts.linear:
-            kernel = structure.weights[id(facts.linear.kernel)]
-            yield kernel, node_macs(structure, node, keep) or 0
+    for node in structure.network.nodes:
+        for whole, factors in structure.facts[node].macs or ():
+            yield whole / structure.network.batch_size, factors

@@ -20,6 +20,11 @@ class Cursor:
         self._values: dict[int, Tensor] = {}
         self._done: set[Node] = set()
 
+    def unpadded(self, tensor: int, x: Tensor) -> np.ndarray | None:
+        """True for the time steps of a tensor's value that are no padding, or None."""
+        found = self._network.unpadded(tensor, x, self._inputs)
+        return None if found is None else np.asarray(found)
+
     def get(self, wanted: Sequence[int]) -> list[Tensor]:
         """Computes these tensors, with the weights of the moment."""
         network, given = self._network, dict(self._values)

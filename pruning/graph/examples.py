@@ -57,7 +57,9 @@ class Examples:
             data, count = data._data, data.count
         elif isinstance(data, Chunk):
             count = data.size
-        structure = graph_ends(model)[0]
+        structure, outputs = graph_ends(model)
+        # A subclassed model fixes neither the sizes nor the dtypes of its inputs.
+        self._is_free = outputs is None
         self._inputs = keras.tree.flatten(structure)
         self._names = (
             sorted(structure)
@@ -93,10 +95,15 @@ class Examples:
     def cast(self, chunk: Chunk) -> Chunk:
         """A chunk whose inputs have the model's dtypes."""
         inputs = [
-            x if declared.dtype == "string" else x.astype(declared.dtype, copy=False)
+            x.astype(self._dtype(x, declared), copy=False)
             for x, declared in zip(chunk.inputs, self._inputs, strict=True)
         ]
         return Chunk(inputs, chunk.labels)
+
+    def _dtype(self, x: np.ndarray, declared: keras.KerasTensor) -> Any:
+        if declared.dtype == "string" or (self._is_free and x.dtype.kind not in "iuf"):
+            return x.dtype
+        return "int32" if self._is_free and x.dtype.kind == "i" else declared.dtype
 
     def batches(self) -> Iterator[Chunk]:
         """The batches as they come, not yet `cast`. No array is copied."""
@@ -151,7 +158,13 @@ class Examples:
                 f"The model has {len(self._inputs)} input(s), but the data has "
                 f"{len(parts)} array(s). Give labelled data as a tuple `(x, y)`."
             )
-        chunk = Chunk(list(map(_fit, parts, self._inputs)), _arrays(labels))
+        chunk = Chunk(
+            [
+                _fit(x, y, self._is_free)
+                for x, y in zip(parts, self._inputs, strict=True)
+            ],
+            _arrays(labels),
+        )
         sizes = {len(a) for a in keras.tree.flatten(tuple(chunk)) if a is not None}
         if len(sizes) > 1:
             raise ValueError(
@@ -180,13 +193,13 @@ def _arrays(labels: Any) -> Any:
     return keras.tree.map_structure(np.asarray, labels)
 
 
-def _fit(values: Any, declared: keras.KerasTensor) -> np.ndarray:
+def _fit(values: Any, declared: keras.KerasTensor, any_size: bool) -> np.ndarray:
     """Checks the values for one input. Like Keras, it adds a last axis of size 1."""
     x = np.asarray(values)
     if x.ndim == len(declared.shape) - 1 and declared.shape[-1] == 1:
         x = x[..., None]
     if x.ndim != len(declared.shape) or any(
-        wanted not in (None, size)
+        wanted not in (None, size) and not any_size
         for wanted, size in zip(declared.shape[1:], x.shape[1:], strict=True)
     ):
         raise ValueError(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,9 +10,11 @@ import keras
 import numpy as np
 
 from unitprune.graph.backend import Tensor
-from unitprune.graph.network import Network, Node
+from unitprune.graph.linear import Ids, Linear, View
+from unitprune.graph.network import Arguments, Network, Node, Ref
 
-Ids = np.ndarray
+# From some unit ids to True for those that stay.
+Live = Callable[[Ids], np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,53 +42,11 @@ class Weight:
         return next((ids for ids in reversed(self.axes) if ids is not None), None)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Linear:
-    """A layer that computes `activation(product(x, kernel) + bias)`.
+class Cost(NamedTuple):
+    """A count that shrinks in step with each of some runs of units."""
 
-    Attributes:
-        product: Applies any kernel [..., inputs, outputs] to a tensor.
-        patches: From an input to a view [examples, *positions, *window, inputs] of
-            what the kernel is multiplied with at each position of the output.
-        axis: The axis of the units, in the layer's input and in its output.
-        kind: "conv" or "dense".
-        padded: Whether the product sees zeros beyond the border.
-    """
-
-    product: Callable[[Tensor, Tensor], Tensor]
-    patches: Callable[[np.ndarray], np.ndarray]
-    kernel: keras.Variable
-    bias: keras.Variable | None
-    activation: Callable[[Tensor], Tensor]
-    axis: int
-    kind: str
-    padded: bool = False
-
-    def apply(self, x: Tensor, kernel: Tensor = None) -> Tensor:
-        """The product alone, at the precision of the weights."""
-        kernel = self.kernel.value if kernel is None else kernel
-        return self.product(keras.ops.cast(x, self.kernel.dtype), kernel)
-
-    def add_bias(self, product: Tensor, shift: Tensor = None) -> Tensor:
-        """Adds the layer's bias to a product, and `shift` [outputs] with it."""
-        if self.bias is not None:
-            shift = self.bias.value if shift is None else self.bias.value + shift
-        if shift is None:
-            return product
-        return product + along(shift, self.axis, len(product.shape))
-
-    def activate(self, total: Tensor, dtype: str) -> Tensor:
-        """The layer's output, of type `dtype`, from its product plus its bias."""
-        return self.activation(keras.ops.cast(total, dtype))
-
-
-def along(values: Tensor, axis: int, rank: int) -> Tensor:
-    """Shapes values [units] or [examples, units] to broadcast along `axis`."""
-    shape = [1] * rank
-    shape[axis] = values.shape[-1]
-    if len(values.shape) == 2:
-        shape[0] = -1
-    return keras.ops.reshape(values, shape)
+    whole: int
+    factors: tuple[Ids, ...]
 
 
 class Offset(NamedTuple):
@@ -111,8 +72,9 @@ class Role(enum.Enum):
 
     OPAQUE = "nothing is known, so they are locked"
     LINEAR = "consumes them and produces new ones"
-    POINTWISE = "changes each unit's values: an activation, batch norm or a sum"
+    POINTWISE = "changes each value on its own: an activation, batch norm or a sum"
     ROUTING = "pools, pads or moves values, and keeps zero at zero"
+    OTHER = "anything else that a rule follows"
 
 
 @dataclasses.dataclass(eq=False)
@@ -121,27 +83,40 @@ class Facts:
 
     Attributes:
         role: See `Role`.
-        linear: Its product, if the role is `LINEAR`.
-        widths: The config fields that count units, with those units.
+        linear: Its product, if its output is just that.
+        inner: The products further inside it, each with the tensor that it reads.
+        made: The units that it produces.
+        named: The units that the layer's name stands for, if not its output's.
+        variables: Its declared weights.
+        settings: The config fields that depend on which units stay.
+        rewrite: Likewise gives the call's arguments.
         activation: The name of the activation that it ends with, if any.
-        mixes: Whether that activation mixes the units, as softmax does.
+        mixes: Whether it mixes the units, as softmax does.
+        reference: If it mixes and has weights, its output for an input and the
+            mask of the units that stay.
         passes_shift: Whether a constant added to an input adds to the output.
         takes_max: Whether it is max pooling.
         offset: Its bias or mean, which can take up a constant.
         norm: Its variables, if it is batch norm.
-        macs: Multiply-accumulates of a layer with no `linear`. None: unknown.
+        macs: Its multiply-accumulates for a batch. None: not declared.
     """
 
     role: Role = Role.OPAQUE
     linear: Linear | None = None
-    widths: dict[str, Ids] = dataclasses.field(default_factory=dict)
+    inner: list[tuple[int, Linear]] = dataclasses.field(default_factory=list)
+    made: list[Ids] = dataclasses.field(default_factory=list)
+    named: Ids | None = None
+    variables: list[keras.Variable] = dataclasses.field(default_factory=list)
+    settings: dict[str, Callable[[Live], Any]] = dataclasses.field(default_factory=dict)
+    rewrite: Callable[[Live], Arguments] | None = None
     activation: str | None = None
     mixes: bool = False
+    reference: Callable[[Tensor, Tensor], Tensor] | None = None
     passes_shift: bool = False
     takes_max: bool = False
     offset: Offset | None = None
     norm: Norm | None = None
-    macs: int | None = None
+    macs: list[Cost] | None = None
 
 
 class Ledger:
@@ -170,70 +145,87 @@ class Ledger:
 class Flow:
     """A rule's view of one call of its layer.
 
-    Units on an input that the rule neither consumes nor carries on are locked.
+    Units on an input that the rule neither consumes nor carries on are locked,
+    with `obstacle` as the reason.
     """
 
     def __init__(self, network: Network, ledger: Ledger, node: Node) -> None:
-        self.node = node
+        self.network, self.node = network, node
         self.facts = Facts()
         self.followed: set[int] = set()
-        self.obstacle = "has no pruning rule"
-        self._network = network
+        self.obstacle = "has no pruning rule (`unitprune.rule` adds one)"
         self._ledger = ledger
 
     @property
     def label(self) -> str:
         """The layer's name and class, for messages."""
-        return f"{self._network.name(self.node)!r} ({type(self.node.op).__name__})"
-
-    @property
-    def is_shared(self) -> bool:
-        """Whether the network calls this layer more than once."""
-        return self._network.is_shared(self.node)
+        return f"{self.network.name(self.node)!r} ({type(self.node.layer).__name__})"
 
     def input_shape(self, index: int = 0) -> tuple[Any, ...]:
         """The shape of an input, batch axis included."""
-        return self._network.specs[self.node.inputs[index]].shape
+        return self.network.specs[self.node.inputs[index]].shape
 
     @property
     def output_shape(self) -> tuple[Any, ...]:
-        """The shape of the output, batch axis included."""
-        return self._network.specs[self.node.outputs[0]].shape
+        """The shape of the first output, batch axis included."""
+        return self.network.specs[self.node.outputs[0]].shape
 
     def incoming(self, index: int = 0) -> Units | None:
         """The units on an input, if it has any."""
         return self._ledger.units.get(self.node.inputs[index])
 
     def outgoing(self) -> Units | None:
-        """The units declared on the output so far, if any."""
+        """The units declared on the first output so far, if any."""
         return self._ledger.units.get(self.node.outputs[0])
 
-    def consume(self, axis: int, index: int = 0) -> Ids:
+    def index(self, ref: Ref) -> int:
+        """Which input one of the call's arguments is."""
+        return self.node.inputs.index(ref.tensor)
+
+    def shape_of(self, argument: Any) -> tuple[Any, ...]:
+        """The shape of one of the call's arguments, be it a tensor or a constant."""
+        if isinstance(argument, Ref):
+            return self.network.specs[argument.tensor].shape
+        return tuple(np.shape(argument))
+
+    def consume(self, axis: int = -1, index: int = 0) -> Ids:
         """The units along an input's axis: locked ones, if it has none there."""
         shape, units = self.input_shape(index), self.incoming(index)
         if units is not None and units.axis == axis % len(shape):
-            self.followed.add(index)
+            self.followed.add(self.node.inputs[index])
             return units.ids
         self.obstacle = "works along another axis"
-        maker = self._network.makers.get(self.node.inputs[index])
-        origin = repr(self._network.name(maker)) if maker else "a model input"
-        ids = self._ledger.new(shape[axis])
+        maker = self.network.makers.get(self.node.inputs[index])
+        origin = repr(self.network.name(maker)) if maker else "a model input"
+        ids = self.new(shape[axis])
         self.lock(ids, f"{self.label} ties them to the fixed width of {origin}")
         return ids
 
-    def produce(self, axis: int, width: str) -> Ids:
+    def new(self, width: int) -> Ids:
+        """Ids that can go only where they are tied to produced ones."""
+        return self._ledger.new(width)
+
+    def make(self, count: int, width: str | None = None) -> Ids:
+        """New units, counted by the config field `width`."""
+        self.facts.made.append(ids := self.new(count))
+        if width:
+            self.width(width, ids)
+        return ids
+
+    def produce(self, axis: int = -1, width: str | None = None) -> Ids:
         """New units along an output axis, counted by the config field `width`."""
-        ids = self._ledger.new(self.output_shape[axis])
-        self.facts.widths[width] = ids
+        ids = self.make(self.output_shape[axis], width)
         self.emit(axis, ids)
         return ids
 
-    def emit(self, axis: int, ids: Ids) -> None:
-        """States which units lie along an axis of the output."""
-        axis %= len(self.output_shape)
-        self._ledger.units[self.node.outputs[0]] = Units(axis, ids)
+    def emit(self, axis: int, ids: Ids, tensor: int | None = None) -> None:
+        """States which units lie along an axis of the first output, or of `tensor`."""
+        tensor = self.node.outputs[0] if tensor is None else tensor
+        self._ledger.units[tensor] = Units(
+            axis % len(self.network.specs[tensor].shape), ids
+        )
 
-    def carry(self, role: Role, axis: int | None = None) -> None:
+    def carry(self, role: Role = Role.OTHER, axis: int | None = None) -> None:
         """Passes the first input's units on, if they lie along `axis` (None: any)."""
         self.facts.role = role
         units = self.incoming()
@@ -243,6 +235,11 @@ class Flow:
             self.emit(units.axis if axis is None else axis, self.consume(units.axis))
         else:
             self.obstacle = "works along another axis"
+
+    def through(self, axis: int = -1, role: Role = Role.OTHER) -> Ids:
+        """The units along an axis of the input, which pass on to the output."""
+        self.carry(role, axis)
+        return self.consume(axis)
 
     def weight(
         self,
@@ -254,10 +251,63 @@ class Flow:
         if variable is None:
             return
         full = (*[None] * (len(variable.shape) - len(axes)), *axes)
+        counts = [None if ids is None else len(ids) for ids in full]
+        if len(full) > len(variable.shape) or any(
+            count not in (None, size)
+            for count, size in zip(counts, variable.shape, strict=True)
+        ):
+            raise ValueError(
+                f"The rule of {self.label} is wrong: it gives {counts} units for "
+                f"{variable.name!r}, whose shape is {tuple(variable.shape)}."
+            )
+        self.facts.variables.append(variable)
         self._ledger.weights.setdefault(id(variable), Weight(variable, full, masked))
         for axis, ids in enumerate(full):
             if ids is not None:
                 self.share((id(variable), axis), ids)
+
+    def product(
+        self,
+        kernel: Any,
+        bias: Any,
+        inputs: Ids,
+        outputs: Ids,
+        tensor: int | None = None,
+        **details: Any,
+    ) -> None:
+        """States that the layer reads its input only as `x @ kernel + bias`.
+
+        Args:
+            kernel: A variable or `View`, [inputs, outputs].
+            bias: Likewise [outputs], or None.
+            inputs: The units of the kernel's rows.
+            outputs: Those of its columns.
+            tensor: `x`, if not the first input.
+            **details: Further fields of `Linear`.
+        """
+        tensor = self.node.inputs[0] if tensor is None else tensor
+        places = details.pop("places", self.network.specs[tensor].shape[:-1])
+        linear = Linear(
+            View.of(kernel), View.of(bias), inputs, outputs, places, **details
+        )
+        self.facts.inner.append((tensor, linear))
+        self.cost((*places, *linear.kernel.shape), inputs, outputs)
+
+    def cost(self, sizes: Sequence[Any], *factors: Ids | None) -> None:
+        """Adds as many MACs as the product of `sizes`, in step with some units."""
+        if None not in sizes:
+            cost = Cost(
+                math.prod(sizes), tuple(ids for ids in factors if ids is not None)
+            )
+            self.facts.macs = [*(self.facts.macs or ()), cost]
+
+    def width(self, field: str, ids: Ids) -> None:
+        """States that a config field counts these units."""
+        self.setting(field, lambda live: int(live(ids).sum()))
+
+    def setting(self, field: str, value: Callable[[Live], Any]) -> None:
+        """States a config field as a function of which units stay."""
+        self.facts.settings[field] = value
 
     def share(self, key: Hashable, ids: Ids) -> None:
         """Ties the units that every call gives with the same key."""
@@ -267,11 +317,25 @@ class Flow:
         """States that two runs of units must go together, one by one."""
         self._ledger.ties.append((first, second))
 
+    def tie_blocks(self, ids: Ids, blocks: int) -> Ids:
+        """Makes equal blocks of units lose the same places. Returns the first."""
+        first = ids[: len(ids) // blocks]
+        self.tie(np.tile(first, blocks), ids)
+        return first
+
     def lock(self, ids: Ids, reason: str) -> None:
         """Keeps units from being removed."""
         self._ledger.locks.append((ids, reason))
 
 
-def channel_axis(layer: keras.Layer) -> int:
+def channel_axis(layer: Any) -> int:
     """The axis of the channels, for a layer with a `data_format`."""
     return 1 if layer.data_format == "channels_first" else -1
+
+
+def axes_of(axis: Any, rank: int) -> list[int]:
+    """One axis, several or None (all) as a list with no negative numbers."""
+    return [
+        each % rank
+        for each in (range(rank) if axis is None else keras.tree.flatten(axis))
+    ]

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
@@ -10,10 +10,11 @@ import numpy as np
 import scipy.sparse
 import scipy.sparse.csgraph
 
-from unitprune.graph import rules, trace
+from unitprune.graph import parts, rules, trace
 from unitprune.graph.examples import Examples
-from unitprune.graph.flow import Facts, Flow, Ids, Ledger, Role, Units
-from unitprune.graph.network import Entry, Network, Node
+from unitprune.graph.flow import Cost, Facts, Flow, Ledger, Role, Units
+from unitprune.graph.linear import Ids, Linear
+from unitprune.graph.network import Network, Node, Ref
 from unitprune.graph.structure import Group, Structure
 
 
@@ -25,136 +26,228 @@ def open_model(model: keras.Model, data: Any) -> tuple[Structure, Examples | Non
 
 def find_groups(network: Network) -> Structure:
     """Finds the groups of a network."""
+    _refuse_quantised(network.model)
     ledger = Ledger()
     flows = [_declare(network, ledger, node) for node in network.nodes]
     _lock_exposed(network, ledger, flows)
-    _lock_sequence_masked(network, flows)
-    made = {f.node: ids for f in flows for ids in f.facts.widths.values()}
-    renamed, owner = _number_units(ledger, list(made.values()))
+    renamed, starts = _number_units(ledger, flows)
+    cache: dict[int, Ids] = {}
 
-    def owners(ids: Ids) -> list[int]:
-        return [index for index in np.unique(owner[ids]).tolist() if index >= 0]
+    def rename(ids: Ids) -> Ids:
+        if id(ids) not in cache:
+            cache[id(ids)] = renamed[ids]
+        return cache[id(ids)]
 
-    producers, consumers = collections.defaultdict(list), collections.defaultdict(list)
-    locked: dict[int, str] = {}
-    inexact: dict[int, str] = {}
-    for flow in flows:
-        if flow.node in made:
-            producers[owners(made[flow.node])[0]].append(flow.node)
-        if flow.facts.linear and 0 in flow.followed:
-            for index in owners(ledger.units[flow.node.inputs[0]].ids):
-                consumers[index].append(flow.node)
-        if flow.facts.mixes:
-            for index in owners(ledger.units[flow.node.outputs[0]].ids):
-                inexact.setdefault(index, f"{flow.label} mixes the units")
-    for ids, reason in ledger.locks:
-        for index in owners(ids):
-            locked.setdefault(index, reason)
-
-    groups = []
-    for index, nodes in producers.items():
-        ids = np.unique(np.concatenate([renamed[made[node]] for node in nodes]))
-        groups.append(
-            Group(
-                name=network.name(nodes[0]),
-                width=len(ids),
-                producers=_names(network, nodes),
-                consumers=_names(network, consumers[index]),
-                locked=locked.get(index),
-                inexact=inexact.get(index),
-                start=int(ids[0]),
-            )
+    facts = {flow.node: _renamed(flow.facts, rename) for flow in flows}
+    units = {t: Units(u.axis, rename(u.ids)) for t, u in ledger.units.items()}
+    inner = {}
+    for node in network.nodes:
+        inner[node] = [
+            Node(node.op, node.scope, ((Ref(tensor),), {}), (), host=node)
+            for tensor, _ in facts[node].inner
+        ]
+        for part, (_, linear) in zip(inner[node], facts[node].inner, strict=True):
+            facts[part] = Facts(Role.LINEAR, linear, activation="linear")
+    weights = {
+        key: dataclasses.replace(
+            w, axes=tuple(None if a is None else rename(a) for a in w.axes)
         )
-    return Structure(
-        network=network,
-        groups=tuple(groups),
-        facts={flow.node: _renamed(flow.facts, renamed) for flow in flows},
-        units={t: Units(u.axis, renamed[u.ids]) for t, u in ledger.units.items()},
-        weights={
-            key: dataclasses.replace(
-                w, axes=tuple(None if a is None else renamed[a] for a in w.axes)
+        for key, w in ledger.weights.items()
+    }
+    count = int(renamed.max(initial=-1)) + 1
+    bare = Structure(network, (), facts, inner, units, weights, {}, {}, count, renamed)
+    locks = [(rename(ids), reason) for ids, reason in ledger.locks]
+    return _with_groups(bare, starts, locks)
+
+
+def _refuse_quantised(model: keras.Model) -> None:
+    for path, layer in parts.walk(model):
+        if getattr(layer, "quantization_mode", None) and parts.own_weights(layer):
+            raise ValueError(
+                f"Layer {'/'.join(path)!r} is quantised ({layer.quantization_mode}), "
+                "so its weights cannot be cut. Prune the float model, then quantise "
+                "that."
             )
-            for key, w in ledger.weights.items()
-        },
-        producers=dict(zip(groups, producers.values(), strict=True)),
-        consumers={g: consumers[i] for g, i in zip(groups, producers, strict=True)},
-        unit_count=int(renamed.max(initial=-1)) + 1,
-    )
 
 
 def _declare(network: Network, ledger: Ledger, node: Node) -> Flow:
     flow = Flow(network, ledger, node)
     if rule := rules.find_rule(node.op):
         rule(node.op, flow)
-    for index in range(len(node.inputs)):
-        units = flow.incoming(index)
-        if units is not None and index not in flow.followed:
-            flow.lock(units.ids, f"{flow.label} {flow.obstacle}")
+    elif reason := network.reasons.get(id(node.op)):
+        flow.obstacle = (
+            f"{reason}. Move that part into a layer of its own, or register a rule "
+            "with `unitprune.rule`"
+        )
+    if flow.facts.role is Role.OPAQUE and flow.facts.variables:
+        flow.facts.role = Role.OTHER
+    for tensor in node.inputs:
+        if tensor in ledger.units and tensor not in flow.followed:
+            flow.lock(ledger.units[tensor].ids, f"{flow.label} {flow.obstacle}")
     return flow
 
 
 def _lock_exposed(network: Network, ledger: Ledger, flows: list[Flow]) -> None:
-    """Locks the model's outputs, and weights that an unknown layer also uses."""
+    """Locks the model's outputs, and weights that a layer holds undeclared."""
     for tensor in network.outputs:
         if tensor in ledger.units:
             ledger.locks.insert(
                 0, (ledger.units[tensor].ids, "they are a model output")
             )
     for flow in flows:
-        if flow.facts.role is Role.OPAQUE:
-            for variable in getattr(flow.node.op, "weights", ()):
-                weight = ledger.weights.get(id(variable))
-                for ids in weight.axes if weight else ():
-                    if ids is not None:
-                        flow.lock(ids, f"{flow.label} shares their weights")
+        declared = set(map(id, flow.facts.variables))
+        for variable in getattr(flow.node.op, "weights", ()):
+            weight = (
+                None if id(variable) in declared else ledger.weights.get(id(variable))
+            )
+            for ids in weight.axes if weight else ():
+                if ids is not None:
+                    flow.lock(ids, f"{flow.label} shares their weights")
 
 
-def _lock_sequence_masked(network: Network, flows: list[Flow]) -> None:
-    """Locks the units of padded sequences.
-
-    Keras hides their mask on the tensor, where it would be lost at a tap or a cache.
-    """
-    masked: set[int] = set()
-    for flow in flows:
-        op, tensor = flow.node.op, flow.node.outputs[0]
-        starts = getattr(op, "mask_zero", False) or isinstance(op, keras.layers.Masking)
-        carries = getattr(op, "supports_masking", isinstance(op, Entry))
-        is_sequence = len(getattr(network.specs[tensor], "shape", ())) > 2
-        if starts or (carries and is_sequence and masked & set(flow.node.inputs)):
-            masked.add(tensor)
-            if units := flow.outgoing():
-                flow.lock(units.ids, f"{flow.label} works on a masked sequence")
-
-
-def _components(count: int, pairs: list[tuple[Ids, Ids]]) -> np.ndarray:
-    """Union-find over `count` ids: labels each with the first id of its set."""
-    ends = np.concatenate([np.empty((2, 0), int), *map(np.stack, pairs)], axis=1)
-    edges = scipy.sparse.coo_array(
-        (np.ones(ends.shape[1], bool), tuple(ends)), shape=(count, count)
-    )
-    _, labels = scipy.sparse.csgraph.connected_components(edges, directed=False)
-    return np.unique(labels, return_index=True)[1][labels]
-
-
-def _number_units(ledger: Ledger, made: list[Ids]) -> tuple[np.ndarray, np.ndarray]:
+def _number_units(ledger: Ledger, flows: list[Flow]) -> tuple[np.ndarray, np.ndarray]:
     """Gives tied ids one number, and each group one run of numbers.
 
+    Units are in one group if each tensor and weight has them equally often. So a
+    slice, or a sum with a concatenation, divides a layer's units into several.
+
     Returns:
-        For each declared id, its new number and a label of its group. The label
-        is -1 for ids that no layer produces.
+        The new number of each declared id, and where each run starts, with its end.
     """
-    unit = _components(ledger.count, ledger.ties)
-    siblings = [(ids[:-1], ids[1:]) for ids in made]
-    group = _components(ledger.count, ledger.ties + siblings)
-    group[~np.isin(group, [group[ids[0]] for ids in made])] = -1
-    renamed = np.unique(group * ledger.count + unit, return_inverse=True)[1]
-    return renamed, group
+    ends = np.concatenate([np.empty((2, 0), int), *map(np.stack, ledger.ties)], axis=1)
+    edges = scipy.sparse.coo_array(
+        (np.ones(ends.shape[1], bool), tuple(ends)), shape=(ledger.count, ledger.count)
+    )
+    _, labels = scipy.sparse.csgraph.connected_components(edges, directed=False)
+    unit = np.unique(labels, return_index=True)[1][labels]
+    runs = [
+        *(ids for flow in flows for ids in flow.facts.made),
+        *(units.ids for units in ledger.units.values()),
+        *(
+            ids
+            for weight in ledger.weights.values()
+            for ids in weight.axes
+            if ids is not None
+        ),
+        *(ids for ids, _ in ledger.locks),
+    ]
+    rng, marks = np.random.default_rng(0), np.zeros(ledger.count, np.uint64)
+    for ids in {id(ids): ids for ids in runs}.values():
+        np.add.at(marks, unit[ids], rng.integers(2**63, dtype=np.uint64))
+    _, firsts, kinds = np.unique(marks[unit], return_index=True, return_inverse=True)
+    keys, renamed = np.unique(firsts[kinds] * ledger.count + unit, return_inverse=True)
+    starts = np.unique(keys // max(1, ledger.count), return_index=True)[1]
+    return renamed, np.append(starts, len(keys))
+
+
+def _with_groups(
+    bare: Structure, starts: np.ndarray, locks: Sequence[tuple[Ids, str]]
+) -> Structure:
+    network, owner = bare.network, np.arange(len(starts) - 1).repeat(np.diff(starts))
+
+    def owners(ids: Ids) -> list[int]:
+        return list(dict.fromkeys(owner[ids].tolist()))
+
+    producers, consumers = collections.defaultdict(list), collections.defaultdict(list)
+    locked, inexact = dict[int, str](), dict[int, str]()
+    for node in network.nodes:
+        for ids in bare.facts[node].made:
+            for index in owners(ids):
+                producers[index].append(node)
+        for each in (node, *bare.inner[node]):
+            linear = bare.facts[each].linear
+            for index in (
+                owners(linear.inputs) if linear and each.inputs[0] in bare.units else ()
+            ):
+                consumers[index].append(each)
+        for ids, reason in _inexact(bare, node):
+            for index in owners(ids):
+                inexact.setdefault(
+                    index,
+                    f"{network.name(node)!r} ({type(node.layer).__name__}) {reason}",
+                )
+    for ids, reason in locks:
+        for index in owners(ids):
+            locked.setdefault(index, reason)
+    groups = [
+        Group(
+            name=name,
+            width=int(starts[index + 1] - starts[index]),
+            producers=_names(network, producers[index]),
+            consumers=_names(network, consumers[index]),
+            locked=locked.get(index),
+            inexact=inexact.get(
+                index,
+                None if consumers[index] or index in locked else "no layer reads them",
+            ),
+            start=int(starts[index]),
+            place=place,
+        )
+        for index, (name, place) in _identities(bare, producers).items()
+    ]
+    return dataclasses.replace(
+        bare,
+        groups=tuple(groups),
+        producers={
+            g: list(dict.fromkeys(producers[i]))
+            for g, i in zip(groups, producers, strict=True)
+        },
+        consumers={g: consumers[i] for g, i in zip(groups, producers, strict=True)},
+    )
+
+
+def _inexact(structure: Structure, node: Node) -> Iterable[tuple[Ids, str]]:
+    """The units for which zeroing is not known to be removal here, with the reason."""
+    facts, units = structure.facts[node], structure.units
+    if facts.mixes:
+        yield (
+            (units.get(node.outputs[0]) or units[node.inputs[0]]).ids,
+            "mixes the units",
+        )
+    for tensor in structure.read_blindly(node):
+        yield units[tensor].ids, "has a rule with no `flow.product`"
+
+
+def _identities(
+    structure: Structure, producers: dict[int, list[Node]]
+) -> dict[int, tuple[str, tuple[int, int]]]:
+    """Each group's name, and its place: which producer's it is, and which of those."""
+    network = structure.network
+    making = [node for node in network.nodes if structure.facts[node].made]
+    numbers = {node: number for number, node in enumerate(making)}
+    made = collections.Counter(
+        node for nodes in producers.values() for node in set(nodes)
+    )
+    seen, taken, found = collections.Counter[Node](), set(), {}
+    for index, nodes in producers.items():
+        seen[nodes[0]] += 1
+        # Only a layer that makes nothing else can lend its name.
+        names = (network.name(node) for node in nodes if made[node] == 1)
+        name = next((name for name in names if name not in taken), None)
+        number = seen[nodes[0]]
+        while name is None or name in taken:
+            name, number = f"{network.name(nodes[0])}#{number}", number + 1
+        taken.add(name)
+        found[index] = name, (numbers[nodes[0]], seen[nodes[0]] - 1)
+    return found
 
 
 def _names(network: Network, nodes: Iterable[Node]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(network.name, nodes)))
 
 
-def _renamed(facts: Facts, renamed: np.ndarray) -> Facts:
-    widths = {field: renamed[ids] for field, ids in facts.widths.items()}
-    return dataclasses.replace(facts, widths=widths)
+def _renamed(facts: Facts, rename: Callable[[Ids], Ids]) -> Facts:
+    def product(linear: Linear) -> Linear:
+        return dataclasses.replace(
+            linear, inputs=rename(linear.inputs), outputs=rename(linear.outputs)
+        )
+
+    return dataclasses.replace(
+        facts,
+        linear=facts.linear and product(facts.linear),
+        inner=[(tensor, product(linear)) for tensor, linear in facts.inner],
+        made=list(map(rename, facts.made)),
+        named=None if facts.named is None else rename(facts.named),
+        macs=facts.macs
+        and [Cost(x.whole, tuple(map(rename, x.factors))) for x in facts.macs],
+    )

@@ -1,6 +1,7 @@
 """A model as a flat list of operations, and the executor that runs them."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -11,6 +12,7 @@ from typing import Any
 import keras
 
 from unitprune import checks
+from unitprune.graph import backend, sequences
 from unitprune.graph.backend import Tensor
 
 # The limits for one chunk of examples: on its largest tensor, and on all of them
@@ -18,6 +20,9 @@ from unitprune.graph.backend import Tensor
 _TENSOR_BYTES = 48 * 2**20
 _TAPE_BYTES = 384 * 2**20
 _LARGEST_CHUNK = 512
+_PADDING_INPUTS = ("padding_mask", "attention_mask")
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +60,14 @@ class Entry(keras.Operation):
         return keras.KerasTensor(x.shape, self.dtype)
 
 
+class Piece(keras.Operation):
+    """A part of what one stock layer does."""
+
+    def __init__(self, layer: keras.Layer) -> None:
+        super().__init__(name=layer.name)
+        self.layer = layer
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Node:
     """One call of a layer or of a `keras.ops` operation.
@@ -64,12 +77,21 @@ class Node:
         scope: Names of the nested models that it came from, outermost first.
         arguments: The call's `(args, kwargs)`, with a `Ref` for each tensor.
         outputs: The tensors that it makes.
+        sides: Tensors that show what goes on inside it, for statistics.
+        host: If it stands for a product deep inside a call, that call.
     """
 
     op: Any
     scope: tuple[str, ...]
-    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    arguments: Arguments
     outputs: tuple[int, ...]
+    sides: tuple[int, ...] = ()
+    host: "Node | None" = None
+
+    @property
+    def layer(self) -> Any:
+        """The user's layer: `op`, or the one that `op` is a piece of."""
+        return self.op.layer if isinstance(self.op, Piece) else self.op
 
     @functools.cached_property
     def inputs(self) -> tuple[int, ...]:
@@ -90,30 +112,46 @@ class Node:
             )
             if not positional:
                 kwargs = {**kwargs, "training": False}
-        return keras.tree.flatten(self.op(*args, **kwargs))
+        # A stateful layer would remember the call.
+        stateful = getattr(self.op, "stateful", False)
+        with keras.StatelessScope() if stateful else contextlib.nullcontext():
+            return keras.tree.flatten(self.op(*args, **kwargs))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Whole:
+    """One call of a layer that runs as several `steps`, kept so as to rebuild it."""
+
+    op: keras.Layer
+    arguments: Arguments
+    outputs: tuple[int, ...]
+    steps: tuple["Step", ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Scope:
-    """One call of a Functional or Sequential model, kept so as to rebuild it.
+    """One call of a model or an opened layer, kept so as to rebuild it.
 
     Attributes:
-        model: The model.
+        model: The model or layer.
         declared: Its input layers, in the structure of its inputs.
         inputs: The network's tensors for those inputs.
         steps: Its operations and nested models, in order.
         result: Its outputs in their structure, as `Ref`s.
         arguments: How the model around it calls it, as in `Node`.
+        opened: If its graph comes from tracing its `call`, the arguments of that.
     """
 
     model: keras.Model
     declared: Any
     inputs: tuple[int, ...]
-    steps: tuple["Node | Scope", ...]
+    steps: tuple["Step", ...]
     result: Any
-    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    arguments: Arguments
+    opened: Arguments | None
 
 
+Step = Node | Whole | Scope
 Call = Callable[[Node, list[Tensor]], list[Tensor]]
 
 
@@ -125,11 +163,17 @@ class Network:
         root: The model itself, with its nesting.
         nodes: Every operation, nested ones included, in an order that can run.
         specs: Shape and dtype of each tensor, for `batch_size` examples.
+        reasons: Why each composite layer that was not opened is whole, by its `id`.
+        closed: The classes whose graphs proved wrong, each with that reason.
+        losses: What the graph lacks of a subclassed model's behaviour in training.
     """
 
     root: Scope
     nodes: tuple[Node, ...]
     specs: tuple[keras.KerasTensor, ...]
+    reasons: Mapping[int, str]
+    closed: Mapping[type, str]
+    losses: tuple[str, ...]
 
     @property
     def model(self) -> keras.Model:
@@ -151,6 +195,58 @@ class Network:
         """The batch size in `specs`: 1, unless the model fixes another."""
         return self.specs[self.inputs[0]].shape[0]
 
+    @property
+    def probe_size(self) -> int:
+        """The fewest examples that show a mix-up between them."""
+        fixed = keras.tree.flatten(self.root.declared)[0].batch_shape[0]
+        return fixed if fixed and self.root.opened is None else 2
+
+    def rows(self, tensor: int) -> int:
+        """How much of a tensor's first axis one example takes: 1, or its time steps."""
+        return max(1, self.specs[tensor].shape[0] // self.batch_size)
+
+    @functools.cached_property
+    def masked(self) -> set[int]:
+        """The tensors that may carry the mask of a padded sequence."""
+        found: set[int] = set()
+        for node in self.nodes:
+            if found.intersection(node.inputs) or sequences.starts_mask(node.op):
+                specs = (
+                    (t, self.specs[t])
+                    for t in node.outputs
+                    if self.specs[t] is not None
+                )
+                found.update(
+                    t
+                    for t, x in specs
+                    if len(x.shape) > 2 or x.shape[:1] != (self.batch_size,)
+                )
+        return found
+
+    def remask(self, tensor: int, x: Tensor, like: Tensor) -> Tensor:
+        """Gives a new value of a tensor the sequence mask that `like` has."""
+        return (
+            sequences.with_mask(x, sequences.mask_of(like))
+            if tensor in self.masked
+            else x
+        )
+
+    def unpadded(self, tensor: int, x: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+        """True for the time steps of a tensor's value that are no padding, or None.
+
+        That is its Keras mask or else, as in keras-hub, an input such as
+        `padding_mask` that has as many steps.
+        """
+        if tensor in self.masked and (mask := sequences.mask_of(x)) is not None:
+            return mask
+        for layer, values in zip(
+            keras.tree.flatten(self.root.declared), inputs, strict=True
+        ):
+            steps = len(x.shape) == 3 and tuple(values.shape[1:]) == (x.shape[1],)
+            if steps and layer.name.endswith(_PADDING_INPUTS):
+                return keras.ops.cast(values, "bool")
+        return None
+
     @functools.cached_property
     def makers(self) -> dict[int, Node]:
         """The node that makes each tensor."""
@@ -169,20 +265,28 @@ class Network:
     def _calls(self) -> collections.Counter[int]:
         return collections.Counter(id(node.op) for node in self.nodes)
 
+    def calls(self, node: Node) -> int:
+        """How often the node's layer is called."""
+        return self._calls[id(node.op)]
+
     def is_shared(self, node: Node) -> bool:
         """Whether the node's layer is called more than once."""
-        return self._calls[id(node.op)] > 1
+        return self.calls(node) > 1
 
     @functools.cached_property
     def _named(self) -> dict[str, list[Node]]:
         """One node of each layer that a name, or the tail of a path, could mean."""
         found: dict[str, dict[int, Node]] = {}
+        sides = {tensor for node in self.nodes for tensor in node.sides}
         for node in self.nodes:
-            if isinstance(node.op, keras.Layer):
+            if isinstance(node.layer, keras.Layer) and node.outputs[0] not in sides:
                 parts = node.path.split("/")
                 for start in range(len(parts)):
                     tail = "/".join(parts[start:])
-                    found.setdefault(tail, {}).setdefault(id(node.op), node)
+                    same = found.setdefault(tail, {})
+                    # Of a layer's pieces, the last has its output.
+                    if same.setdefault(id(node.layer), node).op is not node.op:
+                        same[id(node.layer)] = node
         named = {tail: list(nodes.values()) for tail, nodes in found.items()}
         # A whole path is never ambiguous: it is the only name that its layer has.
         for tail, nodes in named.items():
@@ -192,14 +296,14 @@ class Network:
     def name(self, node: Node) -> str:
         """The layer's own name, or its path where nesting makes that ambiguous."""
         meant = self._named.get(node.op.name, [])
-        unique = len(meant) == 1 and meant[0].op is node.op
+        unique = len(meant) == 1 and meant[0].layer is node.layer
         return node.op.name if unique else node.path
 
     def find(self, name: str) -> Node:
         """The first call of the layer with this name or path."""
         found = self._named.get(name, []) if isinstance(name, str) else []
         if not found:
-            layers = (n for n in self.nodes if isinstance(n.op, keras.Layer))
+            layers = (n for n in self.nodes if isinstance(n.layer, keras.Layer))
             ranked = sorted(layers, key=lambda node: not hasattr(node.op, "kernel"))
             raise ValueError(checks.unknown("layer", name, map(self.name, ranked)))
         if len(found) > 1:
@@ -227,7 +331,7 @@ class Network:
 
     def downstream(self, starts: Collection[Node]) -> set[Node]:
         """The `starts` and every node that depends on one of them."""
-        found = set(starts)
+        found = {node.host or node for node in starts}
         for node in self.nodes:
             if any(self.makers.get(tensor) in found for tensor in node.inputs):
                 found.add(node)
@@ -282,9 +386,15 @@ class Network:
         """The model's flat outputs for its flat `inputs`, in inference mode."""
         return self.run(self.feed(inputs), self.outputs)
 
+    def compiled_predict(self) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+        """`predict`, compiled. It reads the weights of the moment."""
+        return backend.compiled(self.predict, self.model.variables)
+
     def unchanged(self, altered: Collection[Node]) -> list[int]:
         """The tensors to cache, so that only what `altered` affects has to run."""
-        changing = self.downstream(altered)
+        # A cache would lose the masks of sequences.
+        masking = [self.makers[tensor] for tensor in self.masked]
+        changing = self.downstream([*altered, *masking])
         read = {*self.outputs, *(t for node in changing for t in node.inputs)}
         return sorted(t for t in read if self.makers.get(t) not in changing)
 

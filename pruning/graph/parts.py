@@ -1,5 +1,6 @@
 """The layers and variables inside any layer, whether or not it can be traced."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,3 +30,81 @@ def own_weights(layer: keras.Layer) -> list[keras.Variable]:
     """A layer's weights, without those of the layers in it."""
     inner = {id(w) for each in sublayers(layer) for w in each.weights}
     return [w for w in layer.weights if id(w) not in inner]
+
+
+def twin(layer: Any, kind: type | None = None, **changes: Any) -> Any:
+    """A layer that shares all its parts with this one, but for some attributes."""
+    other: Any = object.__new__(kind or type(layer))
+    vars(other).update({**vars(layer), **changes})
+    return other
+
+
+def duplicate(thing: Any, made: dict[int, Any] | None = None) -> Any:
+    """A copy of a built layer with variables of its own, made without its config."""
+    made = {} if made is None else made
+    again = functools.partial(duplicate, made=made)
+    if id(thing) in made:
+        return made[id(thing)]
+    if isinstance(thing, keras.Variable):
+        settings = {
+            "dtype": thing.dtype,
+            "trainable": thing.trainable,
+            "name": thing.name,
+        }
+        made[id(thing)] = keras.Variable(thing.numpy(), **settings)
+        made[id(thing)].regularizer = thing.regularizer
+    elif isinstance(thing, keras.Function | keras.Sequential):
+        made[id(thing)] = keras.models.clone_model(thing, clone_function=again)
+    elif isinstance(thing, keras.Layer | keras.Metric | keras.random.SeedGenerator):
+        made[id(thing)] = twin(thing)
+        own = vars(made[id(thing)])
+        for name, held in list(own.items()):
+            if name.startswith("_self_") and not isinstance(held, bool):
+                del own[name]  # TensorFlow's index of the original's parts.
+            else:  # Its earlier calls belong to the original's graph.
+                own[name] = [] if name.endswith("bound_nodes") else again(held)
+    elif isinstance(thing, dict):
+        return {key: again(x) for key, x in thing.items()}
+    elif isinstance(thing, list) or type(thing) is tuple:
+        return (list if isinstance(thing, list) else tuple)(map(again, thing))
+    return made.get(id(thing), thing)
+
+
+def replace_variable(
+    layer: keras.Layer, old: keras.Variable, new: keras.Variable
+) -> None:
+    """Puts another variable in every place where a layer holds this one."""
+    for _, each in walk(layer):
+        for name, held in list(vars(each).items()):
+            if held is old:
+                vars(each)[name] = new
+            elif isinstance(held, list):
+                for index in [i for i, x in enumerate(held) if x is old]:
+                    list.__setitem__(held, index, new)
+
+
+def is_stock(thing: Any) -> bool:
+    """Whether a class or function is Keras's own."""
+    return str(getattr(thing, "__module__", "")).startswith("keras.")
+
+
+def stock_class(layer: Any) -> type:
+    """A layer's class, or the stock one that it extends with nothing but settings."""
+    for kind in type(layer).__mro__:
+        if is_stock(kind):
+            return type(layer) if kind in (keras.Layer, keras.Operation) else kind
+        methods = {name for name, x in vars(kind).items() if hasattr(x, "__get__")}
+        if methods - {
+            "__init__",
+            "get_config",
+            "from_config",
+            "__dict__",
+            "__weakref__",
+        }:
+            break
+    return type(layer)
+
+
+def is_plain(layer: Any) -> bool:
+    """Whether no part of a layer has LoRA, whose weights the rules do not know."""
+    return not any(getattr(each, "lora_enabled", False) for _, each in walk(layer))

@@ -7,8 +7,6 @@ from unitprune.graph.examples import Examples
 from unitprune.graph.network import Node
 from unitprune.graph.structure import Keep, Structure
 
-_PROBE_SIZE = 2
-
 
 def copy(structure: Structure) -> Structure:
     """A new, uncompiled model with all the units, and no masks."""
@@ -39,7 +37,7 @@ def shrink(
     network = structure.network
     model = rebuild.rebuild(structure, keep, add_biases)
     narrow = groups.find_groups(trace.trace_like(model, network))
-    size = max(_PROBE_SIZE, network.batch_size)
+    size = network.probe_size
     check.check(
         structure, narrow, keep, examples.first(size).inputs if examples else None
     )

@@ -2,15 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import keras
 import numpy as np
 
 from unitprune import checks
-from unitprune.graph.flow import Facts, Ids, Linear, Role, Units, Weight
+from unitprune.graph.backend import Tensor
+from unitprune.graph.flow import Facts, Role, Units, Weight
+from unitprune.graph.linear import Ids, Linear
 from unitprune.graph.network import Network, Node
-from unitprune.graph.plan import Plan
 
 # One bool for each unit id of a network: True for the units that stay.
 Keep = np.ndarray
@@ -21,13 +23,14 @@ class Group:
     """Units that go together, across all the layers that they are tied to.
 
     Attributes:
-        name: Its first producer.
-        width: The number of units.
+        name: Its first producer. If that makes other groups too, `layer#1` and so on.
+        width: The number of units. One unit may be several channels.
         producers: The layers that make them.
         consumers: The layers that read them.
         locked: Why they cannot be removed, or None.
         inexact: Why zeroing them is not the same as removing them, or None.
         start: The id of its first unit.
+        place: The number of its first producer, and which of its groups this is.
     """
 
     name: str
@@ -37,6 +40,10 @@ class Group:
     locked: str | None
     inexact: str | None
     start: int = dataclasses.field(repr=False)
+    place: tuple[int, int] = dataclasses.field(repr=False)
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.start))
 
     @property
     def ids(self) -> slice:
@@ -61,21 +68,26 @@ class Structure:
         network: The traced model.
         groups: In the order of their first producers, locked ones included.
         facts: What each node's rule declared.
+        inner: For each node, a node for every product deep inside it. Those have
+            `facts` and can be consumers, but no outputs, and never run.
         units: The units on each tensor that has any.
         weights: The declared variables, by their `id`.
         producers: The calls that make each group's units.
-        consumers: The calls that read them.
+        consumers: The products that read them.
         unit_count: The number of unit ids.
+        renamed: For each id that a rule was given, the unit's id here.
     """
 
     network: Network
     groups: tuple[Group, ...]
     facts: Mapping[Node, Facts]
+    inner: Mapping[Node, list[Node]]
     units: Mapping[int, Units]
     weights: Mapping[int, Weight]
     producers: Mapping[Group, list[Node]]
     consumers: Mapping[Group, list[Node]]
     unit_count: int
+    renamed: np.ndarray
 
     @property
     def model(self) -> keras.Model:
@@ -83,47 +95,117 @@ class Structure:
         return self.network.model
 
     @functools.cached_property
+    def every_node(self) -> list[Node]:
+        """The network's nodes, each after the products inside it."""
+        return [
+            each for node in self.network.nodes for each in (*self.inner[node], node)
+        ]
+
+    @functools.cached_property
+    def by_name(self) -> dict[str, Group]:
+        """The groups by their names."""
+        return {group.name: group for group in self.groups}
+
+    @functools.cached_property
     def _owners(self) -> dict[int, Group]:
         return {i: g for g in self.groups for i in range(g.start, g.start + g.width)}
 
     def linear(self, node: Node) -> Linear:
-        """The product of a producer or consumer."""
+        """The product of a consumer."""
         linear = self.facts[node].linear
         if linear is None:
-            raise TypeError(f"{node.path} is neither a producer nor a consumer.")
+            raise TypeError(f"{node.path} is no matrix product.")
         return linear
 
     def input_ids(self, node: Node) -> Ids:
-        """The units along the input axis of a producer's or consumer's kernel."""
-        ids = self.weights[id(self.linear(node).kernel)].axes[-2]
-        return np.asarray(ids)
+        """The units along the input axis of a consumer's kernel."""
+        return self.linear(node).inputs
 
     def producer_kernels(self, group: Group) -> list[tuple[keras.Variable, int]]:
         """The kernels that make a group's units, each with the axis of those."""
-        kernels = (self.linear(node).kernel for node in self.producers[group])
-        return list({id(kernel): (kernel, -1) for kernel in kernels}.values())
+        found = {}
+        for node in self.producers[group]:
+            for variable in self.facts[node].variables:
+                axes = enumerate(self.weights[id(variable)].axes)
+                own = [
+                    axis
+                    for axis, ids in axes
+                    if ids is not None and group.holds(ids).any()
+                ]
+                if own and len(variable.shape) > 1 and variable.name != "bias":
+                    found[id(variable)] = variable, own[-1]
+        return list(found.values())
 
-    def layer_units(self, name: str) -> tuple[Group, Ids]:
-        """The unlocked group of a layer's output, and that output's unit ids."""
+    def read_blindly(self, node: Node) -> list[int]:
+        """The inputs whose units a node's weights take in, in no declared product."""
+        facts = self.facts[node]
+        if not facts.variables or facts.linear or facts.inner or facts.mixes:
+            return []
+        leaving = [self.units[t].ids for t in node.outputs if t in self.units]
+        return [
+            tensor
+            for tensor in node.inputs
+            if tensor in self.units
+            and (
+                facts.made
+                or not any(self.units[tensor].ids[0] in ids for ids in leaving)
+            )
+        ]
+
+    def layer_units(self, name: str) -> tuple[list[Group], Ids]:
+        """The unlocked groups of a layer's output or of a group's name, and its ids."""
+        if isinstance(name, str) and "#" in name and name in self.by_name:
+            group = self.unlocked(self.by_name[name])
+            return [group], np.arange(group.start, group.start + group.width)
         node = self.network.find(name)
-        units = self.units.get(node.outputs[0])
-        group = None if units is None else self._owners.get(int(units.ids[0]))
-        if units is None or group is None:
-            reason = f"a {type(node.op).__name__} here has no units to remove"
-        elif group.locked:
-            reason = f"its units are locked, because {group.locked}"
-        else:
-            return group, units.ids
+        ids = self.named_ids(node)
+        groups = self.groups_of(ids)
+        if not groups:
+            raise self._refusal(
+                name, f"a {type(node.layer).__name__} here has no units to remove"
+            )
+        return [g for g in groups if not g.locked] or [
+            self.unlocked(groups[0], name)
+        ], ids
+
+    def named_ids(self, node: Node) -> Ids:
+        """The units that a layer's name stands for: its heads, or its output's."""
+        named, units = self.facts[node].named, self.units.get(node.outputs[0])
+        return named if named is not None else units.ids if units else np.zeros(0, int)
+
+    def groups_of(self, ids: Ids) -> list[Group]:
+        """The groups that have any of these units."""
+        return list(filter(None, dict.fromkeys(map(self._owners.get, ids.tolist()))))
+
+    def unlocked(self, group: Group, name: str | None = None) -> Group:
+        """The group, which must not be locked."""
+        if group.locked:
+            raise self._refusal(
+                name or group.name, f"its units are locked, because {group.locked}"
+            )
+        return group
+
+    def _refusal(self, name: str, reason: str) -> ValueError:
         free = checks.listing(g.name for g in self.groups if not g.locked) or "none"
-        raise ValueError(f"Cannot prune {name!r}: {reason}. Prunable layers: {free}.")
+        return ValueError(f"Cannot prune {name!r}: {reason}. Prunable layers: {free}.")
+
+    def maskable_groups(self, name: str) -> list[Group]:
+        """The groups of a layer's output, which must be ones that can be masked."""
+        groups, _ = self.layer_units(name)
+        if found := [group for group in groups if group.maskable]:
+            return found
+        raise ValueError(
+            f"Cannot mask {name!r}: {groups[0].inexact}, so zeroing a unit is not the "
+            "same as removing it. `remove_units` can cut this layer."
+        )
 
     def maskable_group(self, name: str) -> Group:
-        """The group of a layer's output, which must be one that can be masked."""
-        group, _ = self.layer_units(name)
-        if group.inexact:
+        """Likewise, where there must be just one."""
+        group, *more = self.maskable_groups(name)
+        if more:
             raise ValueError(
-                f"Cannot mask {name!r}: {group.inexact}, so zeroing a unit is not "
-                "the same as removing it. `remove_units` can cut this layer."
+                f"The units of {name!r} are in several groups. Name one of them: "
+                f"{checks.listing(each.name for each in (group, *more))}."
             )
         return group
 
@@ -142,9 +224,10 @@ class Structure:
 
     def before_routing(self, tensor: int) -> int:
         """Goes back from a tensor through any pooling, padding and the like."""
-        makers = self.network.makers
-        while tensor in makers and self.facts[makers[tensor]].role is Role.ROUTING:
-            tensor = makers[tensor].inputs[0]
+        while maker := self.network.makers.get(tensor):
+            if self.facts[maker].role is not Role.ROUTING or len(maker.inputs) > 1:
+                break
+            tensor = maker.inputs[0]
         return tensor
 
     def taps(self, group: Group) -> list[int]:
@@ -152,9 +235,65 @@ class Structure:
         return list(dict.fromkeys(map(self.tap, self.consumers[group])))
 
     def consumers_of(self, groups: Iterable[Group]) -> list[Node]:
-        """The calls that read any of these groups, in the network's order."""
+        """The products that read any of these groups, in the network's order."""
         reading = {node for group in groups for node in self.consumers[group]}
-        return [node for node in self.network.nodes if node in reading]
+        return [node for node in self.every_node if node in reading]
+
+    def twins(self, copy: "Structure") -> dict[Node, Node]:
+        """Pairs each node, and each product inside one, with that of a copy."""
+        found = self.network.twins(copy.network)
+        for node, twin in list(found.items()):
+            found.update(zip(self.inner[node], copy.inner[twin], strict=False))
+        return found
+
+    def call_with(
+        self,
+        node: Node,
+        xs: Sequence[Tensor],
+        kernels: Mapping[Node, Tensor],
+        shifts: Mapping[Node, Tensor],
+    ) -> list[Tensor]:
+        """Runs a node as if some products had other kernels and shifted biases."""
+        if node in kernels or node in shifts:
+            linear = self.linear(node)
+            total = linear.add_bias(
+                linear.apply(xs[0], kernels.get(node)), shifts.get(node)
+            )
+            return [self.finish(node, total, xs[0])]
+        values: dict[int, tuple[Any, Tensor]] = {}
+        for part in self.inner[node]:
+            kernel, bias = self.linear(part).kernel, self.linear(part).bias
+            if part in kernels:
+                values[id(kernel.variable)] = (
+                    kernel.variable,
+                    kernel.write(keras.ops.convert_to_tensor(kernels[part])),
+                )
+            if part in shifts and bias is not None:
+                _, before = values.get(id(bias.variable), (None, bias.variable.value))
+                values[id(bias.variable)] = (
+                    bias.variable,
+                    before + bias.write(shifts[part]),
+                )
+        if not values:
+            return node(xs)
+        with keras.StatelessScope(list(values.values())):
+            return node(xs)
+
+    def finish(self, node: Node, total: Tensor, x: Tensor) -> Tensor:
+        """A linear node's output for an input `x`, from its product plus its bias."""
+        tensor = node.outputs[0]
+        result = self.linear(node).activate(total, self.network.specs[tensor].dtype)
+        keeps_mask = node.layer.supports_masking
+        return self.network.remask(tensor, result, x) if keeps_mask else result
+
+    def kept_shape(self, variable: keras.Variable, keep: Keep) -> list[int]:
+        """A variable's shape, if only the units in `keep` stay."""
+        weight = self.weights.get(id(variable))
+        axes = weight.axes if weight else [None] * len(variable.shape)
+        return [
+            int(size if ids is None else np.count_nonzero(keep[ids]))
+            for size, ids in zip(variable.shape, axes, strict=True)
+        ]
 
     def cut_groups(self, keep: Keep) -> list[Group]:
         """The groups that lose units under `keep`."""
@@ -163,25 +302,3 @@ class Structure:
     def keep_all(self) -> Keep:
         """The `Keep` of the unpruned network."""
         return np.ones(self.unit_count, bool)
-
-    def keep(self, plan: Plan) -> Keep:
-        """The `Keep` that a plan describes."""
-        keep = self.keep_all()
-        for name, indices in plan.keep.items():
-            group, _ = self.layer_units(name)
-            if group.width != plan.widths[name]:
-                raise ValueError(
-                    f"The plan is for another model: it expects {plan.widths[name]} "
-                    f"units in {name!r}, which has {group.width}."
-                )
-            keep[group.ids] &= np.isin(np.arange(group.width), indices)
-        return keep
-
-    def plan(self, keep: Keep, added_biases: Iterable[str] = ()) -> Plan:
-        """The plan that describes a `Keep`."""
-        cut = self.cut_groups(keep)
-        return Plan(
-            {g.name: tuple(np.flatnonzero(keep[g.ids]).tolist()) for g in cut},
-            {g.name: g.width for g in cut},
-            tuple(added_biases),
-        )

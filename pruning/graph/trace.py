@@ -1,4 +1,4 @@
-"""Turns a Keras model into a `Network`, through Keras's public API alone."""
+"""Turns a Keras model into a `Network`."""
 
 import graphlib
 import heapq
@@ -7,48 +7,103 @@ from typing import Any
 
 import keras
 
+from unitprune.graph import calls, faithful, opening, parts, pieces, rules, tolerance
 from unitprune.graph.examples import Examples
-from unitprune.graph.network import Entry, Network, Node, Ref, Scope, fill, refs
+from unitprune.graph.network import (
+    Arguments,
+    Entry,
+    Network,
+    Node,
+    Ref,
+    Scope,
+    Step,
+    Whole,
+    fill,
+    refs,
+)
+from unitprune.graph.opening import CannotOpen, Opened
 from unitprune.graph.signature import graph_ends, has_graph
 
 Shape = tuple[int, ...]
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Path = tuple[str, ...]
+_UNFAITHFUL = "computes something else than the graph that its `call` gives"
 
 
 def trace(model: keras.Model, examples: Examples | None = None) -> Network:
     """Traces a model and leaves it untouched.
 
     Args:
-        model: A built Sequential or Functional model.
+        model: A built model.
         examples: They give the input sizes that the model leaves open.
     """
     declared = keras.tree.flatten(graph_ends(model)[0])
-    if examples is None and any(None in x.shape[1:] for x in declared):
+    if examples is not None:
+        inputs = examples.first(1).inputs
+        return trace_at(model, [x.shape[1:] for x in inputs], examples)
+    if any(None in x.shape[1:] for x in declared):
         raise ValueError(
             f"Model {model.name!r} leaves its input size open "
             f"({', '.join(str(x.shape) for x in declared)}). Pass `data=` with an "
             "example of the size that you will use."
         )
-    inputs = declared if examples is None else examples.first(1).inputs
-    return trace_at(model, [x.shape[1:] for x in inputs])
+    return trace_at(model, [x.shape[1:] for x in declared])
 
 
 def trace_like(model: keras.Model, network: Network) -> Network:
-    """Traces a model at the input sizes of another network."""
-    return trace_at(model, [network.specs[t].shape[1:] for t in network.inputs])
+    """Traces a rebuilt model at the input sizes of its original's network."""
+    shapes = [network.specs[t].shape[1:] for t in network.inputs]
+    return _Tracer(dict(network.closed)).network(
+        model, _declared(model, shapes, None), shapes
+    )
 
 
-def trace_at(model: keras.Model, shapes: Sequence[Shape]) -> Network:
+def trace_at(
+    model: keras.Model, shapes: Sequence[Shape], examples: Examples | None = None
+) -> Network:
     """Traces a model for examples of the given shapes, one for each input."""
-    tracer = _Tracer()
-    declared = keras.tree.flatten(graph_ends(model)[0])
-    batch = next((x.shape[0] for x in declared if x.shape[0]), 1)
-    inputs = [
-        tracer.add(keras.KerasTensor((batch, *shape), x.dtype))
-        for x, shape in zip(declared, shapes, strict=True)
+    declared, closed = _declared(model, shapes, examples), dict[type, str]()
+    while True:
+        network = _Tracer(closed).network(model, declared, shapes)
+        size = network.probe_size
+        probe = (
+            examples.first(size).inputs if examples else tolerance.random_probe(network)
+        )
+        if (culprit := faithful.first_unfaithful(network, probe)) is None:
+            return network
+        if culprit is model:
+            raise _refusal(model, _UNFAITHFUL)
+        closed[type(culprit)] = _UNFAITHFUL
+
+
+def _declared(
+    model: keras.Model, shapes: Sequence[Shape], examples: Examples | None
+) -> Any:
+    """A model's inputs. Those of a subclass follow the data, where there is some."""
+    declared, outputs = graph_ends(model)
+    if outputs is not None or examples is None:
+        return declared
+    specs = [
+        keras.KerasTensor(
+            [
+                size if size == given else None
+                for size, given in zip(x.shape, (0, *shape), strict=True)
+            ],
+            values.dtype.name,
+            name=x.name,
+        )
+        for x, shape, values in zip(
+            keras.tree.flatten(declared), shapes, examples.first(1).inputs, strict=True
+        )
     ]
-    root = tracer.walk(model, (), inputs, ((), {}))
-    return Network(root, _in_order(tracer.ranks), tuple(tracer.specs))
+    return keras.tree.pack_sequence_as(declared, specs)
+
+
+def _refusal(model: keras.Model, reason: Any) -> ValueError:
+    return ValueError(
+        f"Cannot follow model {model.name!r}: it {reason}. Write its `call` with "
+        "layers and `keras.ops` alone, and move the rest into a layer of its own, "
+        "which is then left as it is."
+    )
 
 
 def _in_order(ranks: dict[Node, tuple[int, ...]]) -> tuple[Node, ...]:
@@ -70,113 +125,204 @@ def _in_order(ranks: dict[Node, tuple[int, ...]]) -> tuple[Node, ...]:
     return tuple(ordered)
 
 
-class _StandIn(keras.Operation):
-    """Takes a layer's place in a clone, so that the layer itself is not called."""
-
-    def compute_output_spec(self, inputs: Any, outputs: Any) -> Any:
-        return outputs.made
-
-
-class _Outputs:
-    """Hides a stand-in's outputs from Keras, which would take them for inputs."""
-
-    def __init__(self, made: Any) -> None:
-        self.made = made
-
-
 class _Tracer:
-    def __init__(self) -> None:
+    """Records a model's calls.
+
+    Args:
+        closed: The classes of composite layers that stay whole, each with the reason.
+    """
+
+    def __init__(self, closed: dict[type, str]) -> None:
+        self._closed = closed
         # Each node's place among its model's operations, after that model's own.
-        self.ranks: dict[Node, tuple[int, ...]] = {}
+        self._ranks: dict[Node, tuple[int, ...]] = {}
         self._rank: list[int] = []
-        self.specs: list[keras.KerasTensor] = []
-        self._entries: dict[tuple[int, int], Entry] = {}
+        self._specs: list[keras.KerasTensor] = []
+        # Each tensor's shape with the sizes that the model leaves open, if any matter.
+        self._open_specs: list[keras.KerasTensor] | None = None
+        self._made: dict[Any, Any] = {}
+        self._reasons: dict[int, str] = {}
 
-    def add(self, spec: keras.KerasTensor) -> Ref:
-        self.specs.append(spec)
-        return Ref(len(self.specs) - 1)
+    def network(
+        self, model: keras.Model, declared: Any, shapes: Sequence[Shape]
+    ) -> Network:
+        flat = keras.tree.flatten(declared)
+        has_composite = any(opening.is_composite(x) for _, x in parts.walk(model))
+        if has_composite and any(None in x.shape[1:] for x in flat):
+            self._open_specs = []
+        batch = next((x.shape[0] for x in flat if x.shape[0]), 1)
+        inputs = [
+            self._add(keras.KerasTensor((batch, *shape), x.dtype), x)
+            for x, shape in zip(flat, shapes, strict=True)
+        ]
+        opened = None
+        arguments: Arguments = (keras.tree.pack_sequence_as(declared, inputs),), {}
+        if not has_graph(model):
+            try:
+                opened = opening.open_call(model, arguments, declared)
+            except CannotOpen as error:
+                raise _refusal(model, error) from None
+        root = self._walk(model, (), inputs, ((), {}), opened, arguments)
+        losses = opened.losses if opened else ()
+        nodes, specs = _in_order(self._ranks), tuple(self._specs)
+        return Network(root, nodes, specs, self._reasons, self._closed, losses)
 
-    def walk(
+    def _add(self, spec: keras.KerasTensor, open_spec: keras.KerasTensor) -> Ref:
+        self._specs.append(spec)
+        if self._open_specs is not None:
+            self._open_specs.append(open_spec)
+        return Ref(len(self._specs) - 1)
+
+    def _once(self, key: Any, make: Any) -> Any:
+        """One object for all calls of a shared layer."""
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    def _walk(
         self,
-        model: keras.Model,
-        path: tuple[str, ...],
+        model: Any,
+        path: Path,
         inputs: list[Ref],
         arguments: Arguments,
+        opened: Opened | None,
+        own_arguments: Arguments,
     ) -> Scope:
-        """Records a model's operations. `clone_model` visits them in order."""
-        declared, outputs = graph_ends(model)
+        """Records the calls of a model, or of the graph that a layer was opened to."""
         # A plain view: cloning would compile a compiled model's clone.
-        view = keras.Model(declared, outputs, name="view")
+        view = opened.view if opened else keras.Model(*graph_ends(model), name="view")
         places = {id(op): place for place, op in enumerate(view.operations)}
-        steps: list[Node | Scope] = []
-        # Holds the clone's tensors too, so that their ids stay theirs.
-        seen: dict[int, tuple[Ref, keras.KerasTensor]] = {}
+        steps: list[Step] = []
 
-        def symbol(ref: Ref) -> keras.KerasTensor | None:
-            if self.specs[ref.tensor] is None:
-                return None
-            tensor = keras.KerasTensor((None,))
-            seen[id(tensor)] = ref, tensor
-            return tensor
-
-        def to_refs(structure: Any) -> Any:
-            return keras.tree.map_structure(
-                lambda x: seen[id(x)][0] if id(x) in seen else x, structure
-            )
-
-        def visit(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def visit(op: Any, given: Arguments) -> Any:
             self._rank.append(places[id(op)])
-            step, result = self._step(op, path, to_refs((args, kwargs)))
+            if opened:
+                op, given = opened.repaired(len(steps), op, given)
+            step, result = self._step(op, path, given)
             self._rank.pop()
             steps.append(step)
-            made = keras.tree.map_structure(symbol, result)
-            read = [x for x in keras.tree.flatten((args, kwargs)) if id(x) in seen]
-            return _StandIn(name=f"step_{len(steps)}")(read, _Outputs(made))
+            return keras.tree.map_structure(
+                lambda ref: None if self._specs[ref.tensor] is None else ref, result
+            )
 
-        starts = []
-        for ref, x in zip(inputs, keras.tree.flatten(declared), strict=True):
-            starts.append(keras.Input((), name=x.name))
-            seen[id(starts[-1])] = ref, starts[-1]
-        clone = keras.models.clone_model(
-            view,
-            input_tensors=keras.tree.pack_sequence_as(declared, starts),
-            clone_function=lambda op: op,
-            call_function=visit,
+        result = calls.visit(view, inputs, visit)
+        inlets = (
+            op for op in view.operations if isinstance(op, keras.layers.InputLayer)
         )
-        result = to_refs(clone.output)
-        by_tensor = {
-            id(op.output): op
-            for op in view.operations
-            if isinstance(op, keras.layers.InputLayer)
-        }
-        layers = keras.tree.map_structure(lambda x: by_tensor[id(x)], declared)
-        return Scope(model, layers, refs(inputs), tuple(steps), result, arguments)
+        by_tensor = {id(op.output): op for op in inlets}
+        layers = keras.tree.map_structure(lambda x: by_tensor[id(x)], view.input)
+        original = own_arguments if opened else None
+        return Scope(
+            model, layers, refs(inputs), tuple(steps), result, arguments, original
+        )
 
-    def _step(
-        self, op: Any, path: tuple[str, ...], arguments: Arguments
-    ) -> tuple[Node | Scope, Any]:
+    def _step(self, op: Any, path: Path, arguments: Arguments) -> tuple[Step, Any]:
         """Records one call. Returns it, and its outputs as `Ref`s."""
-        if not self._can_enter(op, arguments):
+        if not isinstance(op, keras.Layer):
             return self._node(op, path, arguments)
-        inner = (*path, op.name)
-        inputs = []
-        declared = keras.tree.flatten(graph_ends(op)[0])
-        for index, (tensor, x) in enumerate(
-            zip(refs(arguments), declared, strict=True)
-        ):
-            entry = self._entries.setdefault((id(op), index), Entry(x.dtype, x.name))
+        if self._can_enter(op, arguments):
+            return self._enter(op, path, arguments, None)
+        if opened := self._open(op, arguments):
+            return self._enter(op, path, arguments, opened)
+        if halves := pieces.halves(op):
+            first, second = (
+                self._once((id(op), kind), lambda kind=kind: kind(op))
+                for kind in halves
+            )
+            front, made = self._node(first, path, arguments)
+            inner, *scores = keras.tree.flatten(made)
+            back, result = self._node(second, path, ((inner,), {}))
+            result = (result, *scores) if scores else result
+            return Whole(op, arguments, refs(result), (front, back)), result
+        if parts.stock_class(op) is keras.layers.TimeDistributed:
+            return self._over_time(op, path, arguments)
+        first = (Ref(refs(arguments)[0]),)
+        sides = [
+            self._node(
+                self._once((id(x), "states"), lambda x=x: pieces.States(x)),
+                (*path, op.name),
+                (first, {}),
+            )[1]
+            for x in pieces.directions(op)
+        ]
+        return self._node(op, path, arguments, refs(sides))
+
+    def _over_time(self, op: Any, path: Path, arguments: Arguments) -> tuple[Step, Any]:
+        x = Ref(refs(arguments)[0])
+        fold, unfold = (
+            self._once((id(op), kind), lambda kind=kind: kind(op))
+            for kind in (pieces.Fold, pieces.Unfold)
+        )
+        before, folded = self._node(fold, path, ((x,), {}))
+        inner, made = self._step(op.layer, (*path, op.name), ((folded,), {}))
+        after, result = self._node(unfold, path, ((made, x), {}))
+        return Whole(op, arguments, refs(result), (before, inner, after)), result
+
+    def _enter(
+        self, op: Any, path: Path, arguments: Arguments, opened: Opened | None
+    ) -> tuple[Scope, Any]:
+        inner, inputs = (*path, op.name), []
+        declared = (
+            opened.view.inputs if opened else keras.tree.flatten(graph_ends(op)[0])
+        )
+        for tensor, x in zip(refs(arguments), declared, strict=True):
+            entry = self._once(id(x), lambda x=x: Entry(x.dtype, x.name))
             inputs.append(self._node(entry, inner, ((Ref(tensor),), {}))[1])
-        scope = self.walk(op, inner, inputs, arguments)
+        call = arguments
+        if opened:  # Its graph takes just the tensors.
+            tensors = list(map(Ref, refs(arguments)))
+            mode = {
+                k: x
+                for k, x in arguments[1].items()
+                if k == "training" and x is not None
+            }
+            call = (keras.tree.pack_sequence_as(opened.view.input, tensors),), mode
+        scope = self._walk(op, inner, inputs, call, opened, arguments)
         return scope, scope.result
 
+    def _open(self, op: keras.Layer, arguments: Arguments) -> Opened | None:
+        """A composite layer's graph, unless it has a rule or must stay whole."""
+        if not opening.is_composite(op) or rules.find_rule(op):
+            return None
+        specs = [
+            keras.KerasTensor(
+                (None, *x.shape[1:]),
+                op.compute_dtype if op.autocast and "float" in x.dtype else x.dtype,
+                name=f"{op.name}_input_{index}",
+            )
+            for index, x in enumerate(
+                map((self._open_specs or self._specs).__getitem__, refs(arguments))
+            )
+        ]
+        form = repr(fill(arguments, (x.shape for x in specs)))
+        try:
+            if type(op) in self._closed:
+                raise CannotOpen(self._closed[type(op)])
+            if self._once((id(op), "form"), lambda: form) != form:
+                raise CannotOpen("is called again with other shapes or settings")
+            declared = specs[0] if len(specs) == 1 else specs
+            opened = self._once(
+                id(op), lambda: opening.open_call(op, arguments, declared)
+            )
+            if opened.losses:
+                raise CannotOpen(" and ".join(opened.losses))
+        except CannotOpen as error:
+            self._reasons[id(op)] = str(error)
+            return None
+        return opened
+
     def _node(
-        self, op: Any, path: tuple[str, ...], arguments: Arguments
+        self, op: Any, path: Path, arguments: Arguments, sides: tuple[int, ...] = ()
     ) -> tuple[Node, Any]:
-        args, kwargs = fill(arguments, (self.specs[t] for t in refs(arguments)))
-        specs = op.compute_output_spec(*args, **kwargs)
-        result = keras.tree.map_structure(self.add, specs)
-        node = Node(op, path, arguments, refs(result))
-        self.ranks[node] = tuple(self._rank)
+        def outputs(known: list[keras.KerasTensor]) -> Any:
+            args, kwargs = fill(arguments, (known[t] for t in refs(arguments)))
+            return op.compute_output_spec(*args, **kwargs)
+
+        specs = outputs(self._specs)
+        open_specs = specs if self._open_specs is None else outputs(self._open_specs)
+        result = keras.tree.map_structure(self._add, specs, open_specs)
+        node = Node(op, path, arguments, refs(result), sides)
+        self._ranks[node] = tuple(self._rank)
         return node, result
 
     def _can_enter(self, op: Any, arguments: Arguments) -> bool:
@@ -187,5 +333,5 @@ class _Tracer:
         declared = graph_ends(op)[0]
         if isinstance(args[0], dict) != isinstance(declared, dict):
             return False
-        given = [len(self.specs[tensor].shape) for tensor in refs(arguments)]
+        given = [len(self._specs[tensor].shape) for tensor in refs(arguments)]
         return given == [len(x.shape) for x in keras.tree.flatten(declared)]

@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 import keras
 import numpy as np
 
-from unitprune.graph import backend, costs, rebuild
+from unitprune.graph import costs, rebuild
 from unitprune.graph.examples import Chunk
+from unitprune.graph.signature import has_graph
 from unitprune.graph.structure import Structure
 
 _LATENCY_BATCH = 32
@@ -20,7 +21,7 @@ _FEWEST_TIMINGS, _MOST_TIMINGS, _TIMING_SECONDS = 3, 200, 1.0
 def file_size(structure: Structure) -> int | None:
     """The bytes of the model's .keras file, with no optimizer. None if it has none."""
     model = structure.model
-    if model.compiled:
+    if model.compiled or not has_graph(model):
         model = rebuild.rebuild(structure, structure.keep_all())
     with tempfile.TemporaryDirectory() as folder:
         path = pathlib.Path(folder, "model.keras")
@@ -48,7 +49,7 @@ def latencies(
     inputs = [keras.ops.convert_to_tensor(x) for x in batch.inputs]
 
     def timer(structure: Structure) -> Callable[[], float]:
-        run = backend.compiled(structure.network.predict)
+        run = structure.network.compiled_predict()
 
         def seconds() -> float:
             start = time.perf_counter()

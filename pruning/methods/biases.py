@@ -8,7 +8,8 @@ import numpy as np
 from unitprune.graph import shrink
 from unitprune.graph.backend import Tensor
 from unitprune.graph.examples import Examples
-from unitprune.graph.flow import Role, along
+from unitprune.graph.flow import Role
+from unitprune.graph.linear import along
 from unitprune.graph.network import Node
 from unitprune.graph.structure import Group, Keep, Structure
 from unitprune.methods import masks
@@ -35,8 +36,10 @@ def _route(structure: Structure, consumer: Node) -> list[Node] | None:
         place for a shift.
     """
     network, facts = structure.network, structure.facts
-    if facts[consumer].offset is not None:
+    if structure.linear(consumer).bias is not None:
         return []
+    if consumer.host:
+        return None
     reached: set[Node] = set()
     waiting = [consumer]
     while waiting:
@@ -62,7 +65,8 @@ def _route(structure: Structure, consumer: Node) -> list[Node] | None:
 
 def lacking_bias(structure: Structure, groups: Iterable[Group]) -> list[Node]:
     """The groups' consumers that need a bias of their own to take a shift."""
-    return [n for n in structure.consumers_of(groups) if _route(structure, n) is None]
+    able = (n for n in structure.consumers_of(groups) if structure.linear(n).with_bias)
+    return [node for node in able if _route(structure, node) is None]
 
 
 def require_biases(structure: Structure, groups: Iterable[Group]) -> None:
@@ -80,9 +84,9 @@ def with_biases(
     structure: Structure, among: Iterable[Group], examples: Examples | None
 ) -> tuple[Structure, tuple[str, ...]]:
     """`add_biases` for some groups: the copy's structure, and the changed layers."""
-    lacking = lacking_bias(structure, (g for g in among if g.maskable))
+    lacking = lacking_bias(structure, (g for g in among if not g.locked))
     copy = shrink.shrink(structure, structure.keep_all(), examples, lacking)
-    masks.apply(copy, copy.keep(structure.plan(masks.current(structure))))
+    masks.apply(copy, masks.current(structure))
     return copy, tuple(dict.fromkeys(map(structure.network.name, lacking)))
 
 
@@ -93,8 +97,10 @@ def deposits(
     facts, units = structure.facts, structure.units
     linear = structure.linear(consumer)
     if linear.bias is not None:
-        calls = sum(node.op is consumer.op for node in structure.network.nodes)
-        return [(linear.bias, shift[0] / calls)]
+        calls = structure.network.calls(consumer)
+        return [(linear.bias.variable, linear.bias.stored(shift[0] / calls))]
+    if consumer.host:
+        return []
     tensor = consumer.outputs[0]
     moved = {tensor: spread(structure, tensor, shift, units[tensor].axis)}
     found = []
@@ -103,7 +109,7 @@ def deposits(
         later = facts[node].linear
         if later:
             # Units that go in this same cut are replaced whole, shift and all.
-            live = keep[units[node.inputs[0]].ids].astype(later.kernel.dtype)
+            live = keep[later.inputs].astype(later.kernel.dtype)
             x = later.apply(xs[0], later.kernel.value * live[:, None])
         elif facts[node].role is Role.ROUTING:
             (x,) = node(xs)

@@ -13,24 +13,32 @@ from unitprune.methods import allocation
 
 
 def free_groups(
-    structure: Structure, exclude: str | Iterable[str] | None
+    structure: Structure, exclude: str | Iterable[str] | None, inexact: bool = False
 ) -> list[Group]:
     """The groups that may lose units. `exclude` names layers, or nested models."""
     network, spared = structure.network, ~structure.keep_all()
     for name in [exclude] if isinstance(exclude, str) else exclude or ():
+        if "#" in name and name in structure.by_name:
+            spared[structure.by_name[name].ids] = True
+            continue
         inside = [
             n
             for n in network.nodes
             if f"/{name}/" in f"/{n.path}" and n.op.name != name
         ]
         for node in (
-            [n for n in inside if structure.facts[n].linear]
+            [n for n in inside if structure.facts[n].made]
             if inside
             else [network.find(name)]
         ):
-            if units := structure.units.get(node.outputs[0]):
-                spared[units.ids] = True
-    groups = [g for g in structure.groups if g.maskable and not spared[g.ids].any()]
+            for ids in (structure.named_ids(node), *structure.facts[node].made):
+                spared[ids] = True
+    allowed = (
+        g
+        for g in structure.groups
+        if g.maskable or (inexact and not g.locked and structure.consumers[g])
+    )
+    groups = [group for group in allowed if not spared[group.ids].any()]
     return [group for group in groups if group.width > 1]
 
 

@@ -34,7 +34,7 @@ def calibrate(
     chunks = list(examples.chunks(network.chunk_size()))
     references = [network.predict(c.inputs) for c in chunks]
     cursors = [Cursor(network, chunk.inputs) for chunk in chunks]
-    places = {node: place for place, node in enumerate(network.nodes)}
+    places = {node: place for place, node in enumerate(structure.every_node)}
     scaled = {}
     with progress.if_slow("measuring groups", len(curves), "group") as bar:
         for group in sorted(curves, key=lambda g: places[structure.consumers[g][0]]):

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -37,8 +37,8 @@ class Covariance:
     Attributes:
         folded: How rows and weights are laid out.
         mean: [columns].
-        matrix: Centred, [columns, columns]. For a layer that is too wide even when
-            folded, only its diagonal, so that a refit is a mean repair.
+        matrix: Centred, [columns, columns]. For a layer that is grouped, or too wide
+            even when folded, only its diagonal, so that a refit is a mean repair.
         rows: How many rows were seen.
     """
 
@@ -75,14 +75,16 @@ def ridge_scale(variance: np.ndarray) -> np.ndarray:
 class _Sums:
     """Multiplies in float32, and accumulates in float64."""
 
-    def __init__(self, columns: int) -> None:
+    def __init__(self, columns: int, diagonal: bool) -> None:
         self.count, self._waiting = 0, list[np.ndarray]()
         self._origin = np.zeros(columns, np.float32)
         self._sum = np.zeros(columns)
-        self._products = np.zeros((columns,) * (1 if columns > MOST_COLUMNS else 2))
+        self._products = np.zeros(
+            (columns,) * (1 if diagonal or columns > MOST_COLUMNS else 2)
+        )
 
     def add(self, rows: np.ndarray) -> None:
-        self._waiting.append(rows)
+        self._waiting += [rows] if len(rows) else []
         if sum(map(len, self._waiting)) >= _ROWS_PER_PRODUCT:
             self._flush()
 
@@ -114,14 +116,18 @@ def covariances(
     """
     network, rng, size = structure.network, np.random.default_rng(0), examples.size()
     layouts = {node: Folded(Design(structure, node)) for node in nodes}
-    sums = {id(node.op): _Sums(len(layout.ids)) for node, layout in layouts.items()}
+    keys = {node: id(structure.linear(node).kernel.variable) for node in nodes}
+    sums = {
+        keys[node]: _Sums(len(layout.ids), layout.design.linear.fit == "mean")
+        for node, layout in layouts.items()
+    }
     for chunk in examples.chunks(network.chunk_size(), "covariances"):
         cursor = Cursor(network, chunk.inputs)
         for node, layout in layouts.items():
             wanted = max(_ROWS_PER_COLUMN * len(layout.ids), _FEWEST_ROWS)
             each = math.ceil(wanted / size / layout.places)
-            rows, _ = layout.design.pick(cursor.get(node.inputs)[0], each, rng)
-            sums[id(node.op)].add(layout.rows(rows))
+            rows, _ = layout.design.pick(cursor, each, rng)
+            sums[keys[node]].add(layout.rows(rows))
     found = {}
     for key in list(sums):
         total = sums.pop(key)
@@ -131,31 +137,35 @@ def covariances(
                 "The activations are not finite. Check the data and the weights."
             )
     return {
-        node: Covariance(layout, *found[id(node.op)])
-        for node, layout in layouts.items()
+        node: Covariance(layout, *found[keys[node]]) for node, layout in layouts.items()
     }
 
 
 def sensitivities(
     structure: Structure,
     examples: Examples,
-    nodes: Sequence[Node],
+    known: Mapping[Node, Covariance],
     outputs: Sequence[Output],
 ) -> dict[Node, np.ndarray]:
     """For each consumer, a matrix L such that an error e in a row costs |e @ L|².
 
     L @ L.T is the covariance of the gradients at its output, as in K-FAC (Martens
     and Grosse 2015), of random changes to the model's outputs. It needs no labels.
+    A product deep in a layer has no output to look at, so the rows of its kernel's
+    gradient stand in, over the size of its input.
     """
     network, rng = structure.network, np.random.default_rng(0)
     # Small models can afford more examples, and with one row each they need them.
     tape = network.chunk_size(gradients=True)
     most = min(examples.size(), max(_GRADIENT_EXAMPLES, 4 * tape))
-    designs = {node: Design(structure, node) for node in nodes}
-    rows, seen = collections.defaultdict(list), 0
+    nodes, designs = list(known), {n: x.folded.design for n, x in known.items()}
+    rows, seen = collections.defaultdict[Node, list[np.ndarray]](list), 0
     for chunk in examples.chunks(min(tape, most), "gradients"):
         gradients = _gradients(structure, chunk.inputs, nodes, outputs, rng)
         for node, gradient in zip(nodes, gradients, strict=True):
+            if node.host:
+                rows[node] = [sum(rows[node], as_array(gradient))]
+                continue
             values = np.moveaxis(as_array(gradient), designs[node].linear.axis, -1)
             each = math.ceil(_GRADIENT_ROWS / most)
             rows[node].append(
@@ -163,7 +173,14 @@ def sensitivities(
             )
         if (seen := seen + chunk.size) >= most:
             break
-    return {n: _root(np.concatenate(rows[n]), designs[n].positions) for n in nodes}
+
+    def weight(node: Node) -> float:
+        if node.host is None:
+            return designs[node].positions
+        size = (known[node].variance + np.square(known[node].mean)).mean() + 1e-30
+        return 1 / (seen * float(size))
+
+    return {n: _root(np.concatenate(rows[n]), weight(n)) for n in nodes}
 
 
 def _gradients(
@@ -178,12 +195,16 @@ def _gradients(
     def change(nudges: Any) -> Tensor:
         by_node = dict(zip(nodes, nudges, strict=True))
 
+        kernels = {
+            n: structure.linear(n).kernel.value + by_node[n] for n in nodes if n.host
+        }
+
         def call(node: Node, xs: list[Tensor]) -> list[Tensor]:
             if node not in by_node:
-                return node(xs)
+                return structure.call_with(node, xs, kernels, {})
             linear = structure.linear(node)
             total = linear.add_bias(linear.apply(xs[0])) + by_node[node]
-            return [linear.activate(total, network.specs[node.outputs[0]].dtype)]
+            return [structure.finish(node, total, xs[0])]
 
         values = network.run(network.feed(inputs), network.outputs, call)
         return sum(
@@ -193,17 +214,17 @@ def _gradients(
             for output, x in zip(outputs, values, strict=True)
         )
 
-    zeros = [
-        keras.ops.zeros(
-            (len(inputs[0]), *network.specs[node.outputs[0]].shape[1:]),
-            structure.linear(node).kernel.dtype,
-        )
-        for node in nodes
-    ]
+    def shape(node: Node) -> tuple[int, ...]:
+        if node.host:
+            return structure.linear(node).kernel.shape
+        tensor = node.outputs[0]
+        return len(inputs[0]) * network.rows(tensor), *network.specs[tensor].shape[1:]
+
+    zeros = [keras.ops.zeros(shape(n), structure.linear(n).kernel.dtype) for n in nodes]
     return backend.gradient(change, zeros)
 
 
-def _root(rows: np.ndarray, positions: int) -> np.ndarray:
+def _root(rows: np.ndarray, positions: float) -> np.ndarray:
     """A square root of the rows' second moment, pulled towards its diagonal."""
     count, width = rows.shape
     matrix = (rows.T @ rows).astype(np.float64) * positions / count

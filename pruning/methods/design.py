@@ -1,19 +1,19 @@
 """A linear layer as one matrix product: rows of inputs times a matrix of weights."""
 
 import math
+from collections.abc import Sequence
 
-import keras
 import numpy as np
 
 from unitprune.graph.backend import Tensor
+from unitprune.graph.cursor import Cursor
+from unitprune.graph.linear import Picks
 from unitprune.graph.network import Node
 from unitprune.graph.structure import Structure
 from unitprune.methods.distance import as_array
 
 # A covariance of this many columns takes 200 MB, and seconds to invert.
 MOST_COLUMNS = 5000
-
-Picks = tuple[np.ndarray, ...]
 
 
 class Design:
@@ -29,24 +29,29 @@ class Design:
         self.linear = structure.linear(node)
         shape = self.linear.kernel.shape
         self.ids = np.tile(structure.input_ids(node), math.prod(shape[:-2]))
-        self.positions = structure.network.example_bytes(node.outputs[0]) // (
-            4 * shape[-1]
+        self.positions = math.prod(self.linear.places) // structure.network.batch_size
+        self._tensor, self._steps = (
+            node.inputs[0],
+            structure.network.rows(node.inputs[0]),
         )
 
     def matrix(self, kernel: np.ndarray | None = None) -> np.ndarray:
         """The layer's kernel, or another like it, as [columns, outputs]."""
         if kernel is None:
-            kernel = keras.ops.convert_to_numpy(self.linear.kernel)
+            kernel = self.linear.kernel.numpy()
         return kernel.reshape(-1, kernel.shape[-1])
 
     def pick(
-        self, x: Tensor, each: int, rng: np.random.Generator
+        self, cursor: Cursor, each: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, Picks]:
-        """At most `each` rows of every example in input `x`, and their places."""
-        patches = self.linear.patches(as_array(x))
-        size, *grid = patches.shape[: patches.ndim - len(self.linear.kernel.shape) + 1]
-        picks = pick_places(size, grid, each, rng)
-        return patches[picks].reshape(len(picks[0]), -1), picks
+        """At most `each` rows of every example, and their places. None is padding."""
+        (x,) = cursor.get([self._tensor])
+        values, each = as_array(x), math.ceil(each / self._steps)
+        grid, valid = self.linear.grid(values), cursor.unpadded(self._tensor, x)
+        # A convolution drops the mask, so there the padding counts.
+        valid = valid if self.linear.kind == "dense" else None
+        picks = pick_places(len(values), grid, each, rng, valid)
+        return self.linear.rows(values, picks), picks
 
     def at(self, y: Tensor, picks: Picks) -> np.ndarray:
         """A tensor like the layer's output at those places, [rows, outputs]."""
@@ -54,17 +59,28 @@ class Design:
 
 
 def pick_places(
-    size: int, grid: list[int], each: int, rng: np.random.Generator
+    size: int,
+    grid: Sequence[int],
+    each: int,
+    rng: np.random.Generator,
+    valid: np.ndarray | None = None,
 ) -> Picks:
-    """Indices of at most `each` distinct positions in each of `size` examples."""
+    """Indices of at most `each` distinct positions in each of `size` examples.
+
+    With `valid` [size, *some of the grid], only positions where that is True.
+    """
     count = math.prod(grid)
     each = min(each, count)
-    # One random order, which each example enters at a random point.
-    steps = rng.integers(count, size=(size, 1)) + np.arange(each)
-    places = np.sort(rng.permutation(count)[steps % count], axis=1).ravel()
-    return np.repeat(np.arange(size), each), *(
-        np.unravel_index(places, grid) if grid else ()
-    )
+    examples = np.repeat(np.arange(size), each)
+    if valid is None:
+        # One random order, which each example enters at a random point.
+        steps = rng.integers(count, size=(size, 1)) + np.arange(each)
+        places = np.sort(rng.permutation(count)[steps % count], axis=1).ravel()
+    else:
+        allowed = valid.reshape(size, -1).repeat(size * count // valid.size, axis=1)
+        places = np.argsort(rng.random((size, count)) - allowed)[:, :each].ravel()
+        examples, places = (x[allowed[examples, places]] for x in (examples, places))
+    return examples, *(np.unravel_index(places, grid) if grid else ())
 
 
 class Folded:
@@ -84,7 +100,11 @@ class Folded:
         self.design, self.places, self.ids = design, 1, design.ids
         self._columns: np.ndarray | None = None
         units, counts = np.unique(design.ids, return_counts=True)
-        if len(design.ids) > MOST_COLUMNS and counts.min() == counts.max():
+        if (
+            design.linear.fit != "mean"
+            and len(design.ids) > MOST_COLUMNS
+            and counts.min() == counts.max()
+        ):
             self.places, self.ids = int(counts[0]), units
             self._columns = np.argsort(design.ids, kind="stable").reshape(
                 len(units), -1

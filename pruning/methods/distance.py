@@ -151,9 +151,7 @@ def find_outputs(
                 else None
             )
             kind = (
-                "logits"
-                if _are_logits(structure.model, x, spread, labels)
-                else "regression"
+                "logits" if _are_logits(structure, x, spread, labels) else "regression"
             )
         found.append(
             Output(kind, np.maximum(spread, 1e-3 * spread.max()) + (not spread.any()))
@@ -162,12 +160,15 @@ def find_outputs(
 
 
 def _are_logits(
-    model: keras.Model, x: np.ndarray, spread: np.ndarray, labels: Any
+    structure: Structure, x: np.ndarray, spread: np.ndarray, labels: Any
 ) -> bool:
     """Tells logits from a regression: by the loss, the labels, or else the values."""
     if x.ndim < 2 or x.shape[-1] == 1:
         return False
-    loss = model.loss if model.compiled and len(model.outputs) == 1 else None
+    model = structure.model
+    loss = (
+        model.loss if model.compiled and len(structure.network.outputs) == 1 else None
+    )
     name = (
         loss
         if isinstance(loss, str)

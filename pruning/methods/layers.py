@@ -19,12 +19,19 @@ def layers_of_kind(structure: Structure, kind: str) -> list[str]:
     """The "conv" or "dense" layers that can be masked, in the network's order."""
     free = {n for g in structure.groups if g.maskable for n in structure.producers[g]}
     network = structure.network
-    nodes = [n for n in network.nodes if n in free and structure.linear(n).kind == kind]
+    nodes = [
+        n
+        for n in network.nodes
+        if n in free and getattr(structure.facts[n].linear, "kind", None) == kind
+    ]
     return list(dict.fromkeys(map(network.name, nodes)))
 
 
 def choose_layers(structure: Structure, layers: Layers) -> dict[str, Group]:
-    """The layers' names, in order, each with a group that can be masked."""
+    """The layers' names, in order, each with a group that can be masked.
+
+    A layer with several groups gives the names of those.
+    """
     if not isinstance(layers, str):
         names = list(layers) if isinstance(layers, Sequence) else []
     elif layers == "all":
@@ -41,5 +48,10 @@ def choose_layers(structure: Structure, layers: Layers) -> dict[str, Group]:
             f"list of names, or one of all, {', '.join(_TOKENS)}. "
             "`print(unitprune.analyze(model))` shows the layers."
         )
-    groups = [structure.maskable_group(name) for name in names]
-    return dict(zip(names, groups, strict=True))
+    found = {}
+    for name in names:
+        groups = structure.maskable_groups(name)
+        found.update(
+            {name: groups[0]} if len(groups) == 1 else {g.name: g for g in groups}
+        )
+    return found

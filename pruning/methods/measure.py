@@ -12,7 +12,7 @@ import scipy.sparse
 from unitprune.graph import backend
 from unitprune.graph.backend import Tensor
 from unitprune.graph.examples import Examples
-from unitprune.graph.flow import along
+from unitprune.graph.linear import along
 from unitprune.graph.network import Node
 from unitprune.graph.structure import Group, Structure
 from unitprune.methods import distance
@@ -73,15 +73,19 @@ class Meter:
         """The groups' moments, from one forward pass."""
         taps = _Taps(self.structure, groups)
         run = self._compile(self._tap_moments, taps.tensors)
-        count, sums = 0, [np.zeros((2, width)) for width in taps.widths]
+        counts, sums = (
+            np.zeros(len(taps.widths)),
+            [np.zeros((2, n)) for n in taps.widths],
+        )
         for chunk in self.examples.chunks(self.structure.network.chunk_size(), "means"):
-            for total, pair in zip(sums, run(chunk.inputs), strict=True):
-                mean, variance = map(_float64, pair)
-                total += mean.sum(axis=0), (variance + np.square(mean)).sum(axis=0)
-            count += chunk.size
+            for index, figures in enumerate(run(chunk.inputs)):
+                mean, variance, weight = map(_float64, figures)
+                sums[index] += weight @ mean, weight @ (variance + np.square(mean))
+                counts[index] += weight.sum()
+        sums = [total / (count or 1) for total, count in zip(sums, counts, strict=True)]
         found = {}
         for group in groups:
-            mean, square = np.stack(taps.of(group, sums), axis=1) / count
+            mean, square = np.stack(taps.of(group, sums), axis=1)
             _require_finite(group, square)
             found[group] = Moments(mean, np.maximum(square - np.square(mean), 0))
         return found
@@ -123,16 +127,34 @@ class Meter:
         return self._compiled[key]
 
     def _tap_moments(self, tensors: Sequence[int], inputs: list[Tensor]) -> Any:
-        """For each tap, each example's mean and variance over positions."""
+        """For each tap, each example's mean, variance and unpadded positions."""
         network, found = self.structure.network, []
         activations = network.run(network.feed(inputs), tensors)
         for tensor, x in zip(tensors, activations, strict=True):
+            valid = network.unpadded(tensor, x, inputs)
             x = keras.ops.moveaxis(x, self.structure.units[tensor].axis, -1)
-            x = keras.ops.reshape(x, (keras.ops.shape(inputs[0])[0], -1, x.shape[-1]))
-            x = keras.ops.cast(x, "float32")
-            mean = keras.ops.mean(x, axis=1, keepdims=True)
+            weights = keras.ops.ones_like(x[..., :1], "float32")
+            if valid is not None:
+                extra = [None] * (len(x.shape) - len(valid.shape))
+                weights *= keras.ops.cast(valid, "float32")[(..., *extra)]
+            x, weights = (
+                keras.ops.reshape(v, (keras.ops.shape(inputs[0])[0], -1, v.shape[-1]))
+                for v in (keras.ops.cast(x, "float32"), weights)
+            )
+            total = keras.ops.sum(weights, axis=1)
+
+            def mean(
+                v: Tensor,
+                w: Tensor = None if valid is None else weights,
+                n: Tensor = total,
+            ) -> Tensor:
+                return keras.ops.sum(
+                    v if w is None else v * w, axis=1
+                ) / keras.ops.maximum(n, 1)
+
+            centre = mean(x)
             found.append(
-                (mean[:, 0], keras.ops.mean(keras.ops.square(x - mean), axis=1))
+                (centre, mean(keras.ops.square(x - centre[:, None])), total[:, 0])
             )
         return found
 
@@ -148,19 +170,20 @@ class Meter:
         def loss(nudges: Any) -> Tensor:
             by_tensor = dict(zip(tensors, zip(*nudges, strict=True), strict=True))
 
-            def call(node: Node, xs: list[Tensor]) -> list[Tensor]:
-                results = node(xs)
-                if node.outputs[0] not in by_tensor:
-                    return results
-                a, axis = results[0], units[node.outputs[0]].axis
+            def nudged(tensor: int, a: Tensor) -> Tensor:
+                if tensor not in by_tensor:
+                    return a
+                share = 4 * len(units[tensor].ids) / network.example_bytes(tensor)
                 s, t = (
-                    along(v, axis, len(a.shape)) for v in by_tensor[node.outputs[0]]
+                    keras.ops.repeat(v, network.rows(tensor), axis=0) * share
+                    for v in by_tensor[tensor]
                 )
-                share = keras.ops.cast(keras.ops.size(s), "float32") / keras.ops.cast(
-                    keras.ops.size(a), "float32"
-                )
-                s, t = (keras.ops.cast(v, a.dtype) for v in (1 + s * share, t * share))
-                return [a * s + t]
+                s, t = (along(v, units[tensor].axis, len(a.shape)) for v in (1 + s, t))
+                s, t = (keras.ops.cast(v, a.dtype) for v in (s, t))
+                return network.remask(tensor, a * s + t, a)
+
+            def call(node: Node, xs: list[Tensor]) -> list[Tensor]:
+                return list(map(nudged, node.outputs, node(xs)))
 
             outputs = network.run(network.feed(inputs), network.outputs, call)
             return keras.ops.sum(self.objective.loss(labels, outputs))

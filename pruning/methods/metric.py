@@ -5,7 +5,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from unitprune.graph import backend
 from unitprune.graph.examples import Examples
 from unitprune.graph.structure import Structure
 from unitprune.methods.distance import Output, as_array
@@ -19,7 +18,7 @@ def predict(
 ) -> tuple[list[np.ndarray], list[Any]]:
     """A model's outputs on all examples, and the labels of each chunk."""
     network = structure.network
-    run = backend.compiled(network.predict)
+    run = network.compiled_predict()
     outputs, labels = [], []
     for chunk in examples.chunks(network.chunk_size(), "predicting"):
         outputs.append([as_array(x) for x in run(chunk.inputs)])
@@ -51,7 +50,7 @@ class Validation:
             )
         if metric is None:
             usual = "mean_squared_error" if output.kind == "regression" else "accuracy"
-            metric = _compiled_metric(structure.model) or usual
+            metric = _compiled_metric(structure) or usual
         self._metric = metric if metric in _ACCURACY else keras.metrics.get(metric)
         self.name = getattr(
             self._metric, "name", getattr(metric, "__name__", str(metric))
@@ -89,8 +88,9 @@ class Validation:
         return float(np.mean(keras.ops.convert_to_numpy(value)))
 
 
-def _compiled_metric(model: keras.Model) -> Any:
-    if not model.compiled or len(model.outputs) > 1:
+def _compiled_metric(structure: Structure) -> Any:
+    model = structure.model
+    if not model.compiled or len(structure.network.outputs) > 1:
         return None
     metrics = model.get_compile_config().get("metrics")
     first = metrics[0] if isinstance(metrics, list) and metrics else None

@@ -118,9 +118,7 @@ class Planner:
             first = self._statistics.repair(repair_name, keep)
         else:
             first = refit.local_refit(self._head_starts, keep)
-        twins = dict(
-            zip(map(id, wide.model.weights), narrow.model.weights, strict=True)
-        )
+        twins = rebuild.twin_variables(wide, narrow)
         for variable, value in repair.new_values(wide, first, keep):
             twins[id(variable)].assign(rebuild.narrowed(wide, keep, variable, value))
         if repair_name == "refit":
@@ -139,7 +137,9 @@ class Planner:
         nodes = [
             node
             for node in wide.consumers_of(self._groups)
-            if wide.network.is_shared(node) or Folded(Design(wide, node)).places > 1
+            if wide.network.is_shared(node)
+            or wide.linear(node).fit != "any"
+            or Folded(Design(wide, node)).places > 1
         ]
         return {node: self._statistics.covariances[node] for node in nodes}
 

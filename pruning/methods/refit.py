@@ -4,6 +4,7 @@ It is least squares on one consumer's covariance, as in He et al. 2017, "Channel
 Pruning for Accelerating Very Deep Neural Networks". It needs no further data.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -53,12 +54,5 @@ def run_repaired(
 ) -> Sequence[Tensor]:
     """The model's outputs if some layers had other kernels and shifted biases."""
     network = structure.network
-
-    def call(node: Node, xs: list[Tensor]) -> list[Tensor]:
-        if node not in kernels:
-            return node(xs)
-        linear = structure.linear(node)
-        total = linear.add_bias(linear.apply(xs[0], kernels[node]), shifts[node])
-        return [linear.activate(total, network.specs[node.outputs[0]].dtype)]
-
+    call = functools.partial(structure.call_with, kernels=kernels, shifts=shifts)
     return network.run(known, network.outputs, call)

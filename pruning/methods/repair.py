@@ -66,7 +66,9 @@ def mean_shifts(
             _shift(structure, node, constants[start : start + network.chunk_size()])
             for start in range(0, len(constants), network.chunk_size())
         ]
-        calls[id(node.op)].append((node, np.concatenate(shifts)))
+        calls[id(structure.linear(node).kernel.variable)].append(
+            (node, np.concatenate(shifts))
+        )
     # A shared layer has one bias, so its calls get the mean of their shifts.
     return {
         node: np.mean([shift for _, shift in same], axis=0)
@@ -104,7 +106,8 @@ def new_values(
     structure: Structure, repair: Repair, keep: Keep
 ) -> list[tuple[keras.Variable, np.ndarray]]:
     """The variables that a repair changes, each with its new value."""
-    values = {id(structure.linear(n).kernel): k for n, k in repair.kernels.items()}
+    views = ((structure.linear(n).kernel, k) for n, k in repair.kernels.items())
+    values = {id(view.variable): view.stored(kernel) for view, kernel in views}
     for node, shift in repair.shifts.items():
         for variable, change in biases.deposits(structure, node, shift[None], keep):
             before = values.get(id(variable), keras.ops.convert_to_numpy(variable))

@@ -57,11 +57,11 @@ def _steps(structure: Structure, keep: Keep) -> list[Node]:
         depths[node] = max(before, default=0) + 1
     return [
         node
-        for node in sorted(network.nodes, key=depths.__getitem__)
-        if node in changing
+        for node in sorted(structure.every_node, key=lambda n: depths[n.host or n])
+        if (node.host or node) in changing
         and not network.is_shared(node)
-        and None not in network.specs[node.outputs[0]].shape
-        and (facts[node].linear or facts[node].norm)
+        and None not in network.specs[(node.host or node).outputs[0]].shape
+        and (facts[node].norm or getattr(facts[node].linear, "fit", None) == "any")
     ]
 
 
@@ -96,7 +96,7 @@ class _Refit:
         seed: int,
     ) -> None:
         self._wide, self._narrow, self._keep = wide, narrow, keep
-        self._twins = wide.network.twins(narrow.network)
+        self._twins = wide.twins(narrow)
         self._originals = {twin: node for node, twin in self._twins.items()}
         self.steps = [self._twins[n] for n in _steps(wide, keep) if n in self._twins]
         self.pending = set(self.steps)
@@ -122,17 +122,22 @@ class _Refit:
 
     def _affordable(self, node: Node) -> list[tuple[int, Cursor, Cursor]]:
         """The first chunks, as many as can be cached from here on."""
-        each = 2 * self._peaks[self._originals[node]] * self._chunks[0][0]
+        each = 2 * self._peaks[self._originals[node.host or node]] * self._chunks[0][0]
         return self._chunks[: max(1, _CACHE_BYTES // each)]
 
     def _kept(self, twin: Node) -> np.ndarray | slice:
         """Which of the full model's outputs there the narrow one has."""
-        units = self._wide.units.get(self._originals[twin].outputs[0])
+        node = self._originals[twin]
+        if linear := self._wide.facts[node].linear:
+            return self._keep[linear.outputs]
+        units = self._wide.units.get(node.outputs[0])
         return slice(None) if units is None else self._keep[units.ids]
 
     def _target(self, tail: tails.Tail, cursor: Cursor) -> Tensor:
         node = self._originals[tail.end]
         facts = self._wide.facts[node]
+        if facts.linear and node.host:  # Its bias may hold another product's repair.
+            return facts.linear.apply(cursor.get(node.inputs)[0])
         if facts.linear and facts.activation != "linear" and not tail.rectified:
             (x,) = cursor.get(node.inputs[:1])
             return facts.linear.add_bias(facts.linear.apply(x))
@@ -154,8 +159,8 @@ class _Refit:
         for _, full, cut in chunks:
             if start == len(x):
                 break
-            source, *others = cut.get([tail.node.inputs[0], *tail.others])
-            rows, picks = design.pick(source, each, self._rng)
+            rows, picks = design.pick(cut, each, self._rng)
+            others = cut.get(tail.others)
             picks = tuple(index[: len(x) - start] for index in picks)
             part = slice(start, start + len(picks[0]))
             x[part] = rows[: len(picks[0])]
@@ -163,14 +168,15 @@ class _Refit:
             for other in others:
                 added[part] += design.at(other, picks)
             start = part.stop
-        return x, target, added, size // _EXAMPLES_PER_SPARE * each
+        spare = size // _EXAMPLES_PER_SPARE * each * start // len(x)
+        return x[:start], target[:start], added[:start], spare
 
     def _fit_linear(self, tail: tails.Tail) -> None:
         design = Design(self._narrow, tail.node)
         linear, old = design.linear, design.matrix().astype(np.float32)
         norm = self._narrow.facts[tail.norm].norm if tail.norm else None
         scale, offset = norms.affine(norm) if norm else (np.ones(old.shape[1]), 0)
-        own_bias = 0 if linear.bias is None else as_array(linear.bias)
+        own_bias = 0 if linear.bias is None else linear.bias.numpy()
         weights = (old * scale).astype(np.float32)
         bias = np.zeros_like(weights[0]) + (own_bias * scale + offset).astype(
             np.float32
@@ -179,6 +185,8 @@ class _Refit:
         x, target, added, spare = self._rows(tail, design)
         sample = x[:: math.ceil(len(x) / _NORM_ROWS)].copy()
         ceiling = None
+        if tail.node.host:
+            target += own_bias
         if tail.rectified:
             ceiling = np.where(target > 0, np.float32(np.inf), np.float32(0))
             np.maximum(target, 0, out=target)
@@ -224,13 +232,21 @@ class _Refit:
     def _norm_rows(self, node: Node, axis: int) -> Iterator[Sequence[np.ndarray]]:
         chunks = self._affordable(node)
         each = math.ceil(_NORM_ROWS / sum(chunk[0] for chunk in chunks))
-        for size, full, cut in chunks:
+        for _, full, cut in chunks:
             pair = (
                 cut.get(node.inputs[:1])[0],
                 full.get(self._originals[node].outputs)[0],
             )
             x, target = (np.moveaxis(as_array(values), axis, -1) for values in pair)
-            picks = pick_places(size, list(x.shape[1:-1]), each, self._rng)
+            picks = pick_places(
+                len(x),
+                x.shape[1:-1],
+                each,
+                self._rng,
+                cut.unpadded(node.inputs[0], pair[0])
+                if x.ndim == 3 and axis % 3 == 2
+                else None,
+            )
             units = self._narrow.units.get(node.outputs[0])
             along = units is not None and units.axis == axis % x.ndim
             yield x[picks], target[picks][:, self._kept(node) if along else slice(None)]

@@ -45,9 +45,8 @@ class Statistics:
     def sensitivities(self) -> dict[Node, np.ndarray]:
         """How much errors in each consumer's output matter."""
         meter = self.meter
-        nodes = meter.structure.consumers_of(self.groups)
         return covariance.sensitivities(
-            meter.structure, meter.examples, nodes, meter.outputs
+            meter.structure, meter.examples, self.covariances, meter.outputs
         )
 
     def only(self, group: Group) -> "Statistics":
@@ -128,12 +127,21 @@ class UnitStats:
     @property
     def kernels(self) -> list[np.ndarray]:
         """The incoming weights in each producer, [inputs, units] each."""
-        return [rows.T for rows in self._rows(self._structure.producers, -1)]
+        structure = self._structure
+        return [
+            _by_unit(
+                kernel, axis, structure.weights[id(kernel)].axes[axis], self._group
+            ).T
+            for kernel, axis in structure.producer_kernels(self._group)
+        ]
 
     @property
     def outgoing(self) -> np.ndarray:
         """The weights that read each unit, in all consumers, [units, outputs]."""
-        return np.concatenate(self._rows(self._structure.consumers, -2), axis=1)
+        linears = map(self._structure.linear, self._structure.consumers[self._group])
+        distinct = {id(x.kernel.variable): x for x in linears}.values()
+        rows = [_by_unit(x.kernel.value, -2, x.inputs, self._group) for x in distinct]
+        return np.concatenate(rows, axis=1)
 
     @property
     def norm_scales(self) -> list[np.ndarray]:
@@ -156,16 +164,8 @@ class UnitStats:
         """The best order for a refit, and the error that is left at each step."""
         return self._statistics.curve(self._group)
 
-    def _rows(self, calls: Any, axis: int) -> list[np.ndarray]:
-        linears = map(self._structure.linear, calls[self._group])
-        weights = {id(x.kernel): self._structure.weights[id(x.kernel)] for x in linears}
-        return [
-            _by_unit(weight.variable, axis, weight.axes[axis], self._group)
-            for weight in weights.values()
-        ]
 
-
-def _by_unit(kernel: keras.Variable, axis: int, ids: Any, group: Group) -> np.ndarray:
+def _by_unit(kernel: Any, axis: int, ids: Any, group: Group) -> np.ndarray:
     """A kernel as [units, weights]."""
     values = np.moveaxis(keras.ops.convert_to_numpy(kernel), axis, 0)
     places = np.flatnonzero(group.holds(ids))

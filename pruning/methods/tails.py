@@ -32,7 +32,7 @@ class Tail:
 def find_tail(structure: Structure, node: Node, pending: Collection[Node]) -> Tail:
     """The tail of a linear layer. It takes in no sum that waits for `pending`."""
     network, facts = structure.network, structure.facts
-    if facts[node].activation != "linear":
+    if node.host or facts[node].activation != "linear":
         return Tail(node, None, (), node, facts[node].activation in _RECTIFIERS)
 
     end, norm, others = node, None, tuple[int, ...]()
@@ -74,7 +74,11 @@ def rectified_pooling(structure: Structure, node: Node) -> list[Node]:
     """
     network, facts = structure.network, structure.facts
     chain, reader = [node], network.only_reader(node)
-    if reader and facts[node].activation == "linear" and not facts[reader].linear:
+    if (
+        reader
+        and facts[node].activation == "linear"
+        and facts[reader].role is Role.POINTWISE
+    ):
         chain.append(reader)
         reader = network.only_reader(reader)
     if (

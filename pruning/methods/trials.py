@@ -70,7 +70,9 @@ class Trials:
         self._structure, self._objective = structure, objective
         self._consumers = structure.consumers_of(groups)
         self._cached = structure.network.unchanged(self._consumers)
-        self._first = [n for n in self._consumers if n.inputs[0] in self._cached]
+        self._first = [
+            n for n in self._consumers if not n.host and n.inputs[0] in self._cached
+        ]
         self._later = [node for node in self._consumers if node not in self._first]
         self._start = backend.compiled(self._run_start)
         self._drop = backend.compiled(self._run_drop)
@@ -204,7 +206,10 @@ class Trials:
                 kernels, shifts = statistics.repair("refit", keep)
                 yield _Refitted(
                     _tensors(
-                        [kernels.get(n, linear(n).kernel) for n in self._consumers]
+                        [
+                            kernels.get(n, linear(n).kernel.value)
+                            for n in self._consumers
+                        ]
                     ),
                     self._shifts(shifts),
                     total[:, index, ladder.repairs.index("refit")],
@@ -236,7 +241,7 @@ class Trials:
         (known, products), results = batch, []
         for node, product, places in zip(self._first, products, dropped, strict=True):
             linear, safe = self._structure.linear(node), keras.ops.maximum(places, 0)
-            rows = keras.ops.take(linear.kernel, safe, axis=-2)
+            rows = keras.ops.take(linear.kernel.value, safe, axis=-2)
             rows = rows * keras.ops.cast(places >= 0, rows.dtype)[:, None]
             x = keras.ops.take(known[node.inputs[0]], safe, linear.axis)
             results.append(product - linear.apply(x, rows))

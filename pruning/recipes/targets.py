@@ -83,7 +83,7 @@ def filter_targets(
     pattern, by_group, alone = Pattern("filter"), dict[Group, list[Parameter]](), {}
     for parameter in chosen:
         group = made.get(id(parameter.variable))
-        if group and group.maskable and parameter.variable.shape[-1] == group.width:
+        if group and group.maskable and _has_a_filter_each(structure, parameter, group):
             by_group.setdefault(group, []).append(parameter)
     spared = exposed.copy()
     for group in by_group:
@@ -100,6 +100,13 @@ def filter_targets(
         for group, members in by_group.items()
     ]
     return [*targets, *loose_targets(alone, pattern)] or loose_targets(chosen, pattern)
+
+
+def _has_a_filter_each(
+    structure: Structure, parameter: Parameter, group: Group
+) -> bool:
+    ids = structure.weights[id(parameter.variable)].axes[-1]
+    return ids is not None and np.array_equal(ids - group.start, range(group.width))
 
 
 def joined(

@@ -36,12 +36,28 @@ def test_macs_follow_the_size_of_the_data_and_not_the_batch():
         (lambda: layers.Conv2DTranspose(5, 3, strides=2), 36 * 9 * 4 * 5),
     ],
 )
-def test_locked_convolutions_are_counted(layer, macs):
+def test_other_convolutions_are_counted(layer, macs):
     assert unitprune.analyze(zoo.chain((6, 6, 4), layer())).macs == macs
 
 
+@pytest.mark.parametrize(
+    ("layer", "macs"),
+    [
+        (lambda x: layers.LSTM(4)(x), 5 * (3 + 4) * 16),
+        (lambda x: layers.TimeDistributed(layers.Dense(2))(x), 5 * 3 * 2),
+        (lambda x: layers.MultiHeadAttention(2, 4)(x, x), 4 * 5 * 3 * 8 + 2 * 25 * 8),
+    ],
+)
+def test_sequence_layers_are_counted(layer, macs):
+    inputs = layers.Input((5, 3))
+
+    assert unitprune.analyze(keras.Model(inputs, layer(inputs))).macs == macs
+
+
 def test_layers_of_unknown_cost_are_named():
-    analysis = unitprune.analyze(zoo.chain((5, 3), layers.LSTM(4, name="memory")))
+    analysis = unitprune.analyze(
+        zoo.chain((5, 3), layers.RNN(layers.LSTMCell(4), name="memory"))
+    )
 
     assert analysis.uncounted == ("memory",)
     assert "The MACs leave out: memory." in str(analysis)

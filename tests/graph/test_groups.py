@@ -1,5 +1,4 @@
 import keras
-import numpy as np
 import pytest
 from keras import layers
 
@@ -43,7 +42,7 @@ def test_an_ambiguous_name_is_refused():
 def test_unknown_layers_lock_only_their_own_units():
     found = groups(zoo.partly_unknown())
 
-    assert found["a"].locked == "'depthwise' (DepthwiseConv2D) has no pruning rule"
+    assert found["a"].locked.startswith("'wrapped' (SpectralNormalization) scales its")
     assert "'double' (Lambda)" in found["b"].locked
     assert found["c"].locked is None
 
@@ -61,15 +60,14 @@ def cumulative(x):
     ("after", "reason"),
     [
         (lambda x, inputs: x + inputs, "fixed width of a model input"),
-        (lambda x, inputs: x + np.arange(4, dtype="float32"), "adds a constant array"),
+        (lambda x, inputs: x[..., ::2], "with a step"),
         (lambda x, inputs: Doubling(4)(x), "has no pruning rule"),
         (lambda x, inputs: layers.Activation(cumulative)(x), "activation with no"),
         (lambda x, inputs: layers.Activation("glu")(x), "activation with no"),
         (lambda x, inputs: layers.BatchNormalization(axis=1)(x), "another axis"),
-        (lambda x, inputs: layers.Conv2D(4, 1, groups=2)(x), "grouped convolution"),
         (lambda x, inputs: layers.Dropout(0.5, (None, 1, 1, 4))(x), "noise_shape"),
         (lambda x, inputs: layers.Dense(4, lora_rank=2)(x), "LoRA"),
-        (lambda x, inputs: layers.Concatenate()([x, x]), "has no pruning rule"),
+        (lambda x, inputs: keras.ops.matmul(x, x), "sums over them"),
     ],
 )
 def test_what_cannot_be_followed_is_locked(after, reason):
@@ -88,22 +86,12 @@ def test_a_layer_that_an_unknown_one_also_holds_is_locked():
             self.inner = inner
 
         def call(self, x):
-            return self.inner(x)
+            return self.inner(x) if keras.ops.is_tensor(x) else None
 
     inputs, dense = keras.Input((3,)), layers.Dense(4, name="a")
     outputs = [layers.Dense(2)(dense(inputs)), Wrapper(dense)(inputs)]
 
     assert "shares their weights" in groups(keras.Model(inputs, outputs))["a"].locked
-
-
-def test_a_masked_sequence_is_locked_and_what_follows_is_not():
-    steps = layers.Embedding(9, 4, mask_zero=True), layers.Dense(5, "relu", name="a")
-    rest = layers.GlobalAveragePooling1D(), layers.Dense(6, name="b"), layers.Dense(2)
-    model = zoo.chain((4,), *steps, *rest)
-
-    assert "masked sequence" in groups(model)["a"].locked
-    small = unitprune.remove_units(model, {"b": [0]}, data=np.array([[3, 1, 0, 0]]))
-    assert small.get_layer("b").units == 5
 
 
 def test_softmax_makes_a_group_inexact_only_along_its_units():
@@ -129,7 +117,7 @@ def test_tracing_leaves_a_compiled_model_untouched():
     ("make", "message"),
     [
         (lambda: keras.Sequential([layers.Dense(2)]), "is not built"),
-        (lambda: type("Mine", (keras.Model,), {})(), "subclass of `keras.Model`"),
+        (lambda: type("Mine", (keras.Model,), {})(), "is not built"),
         (lambda: "model.keras", "Expected a Keras 3 model, got builtins.str"),
         (lambda: zoo.chain((None, None, 3), zoo.conv(2)), "Pass `data=`"),
     ],

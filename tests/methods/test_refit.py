@@ -10,6 +10,7 @@ from tests import zoo
 from unitprune import pruner
 from unitprune.graph import costs, groups, sampling
 from unitprune.graph.costs import WidthCost
+from unitprune.graph.cursor import Cursor
 from unitprune.methods import allocation, elimination, least_squares, scoring
 from unitprune.methods.design import Design
 from unitprune.methods.measure import Meter
@@ -40,7 +41,9 @@ def test_rows_times_the_matrix_are_the_convolution(options):
     structure, _ = groups.open_model(model, None)
     design = Design(structure, structure.network.nodes[0])
 
-    rows, picks = design.pick(x, 1000, np.random.default_rng(0))
+    rows, picks = design.pick(
+        Cursor(structure.network, [x]), 1000, np.random.default_rng(0)
+    )
 
     assert len(rows) == 2 * design.positions == len(set(zip(*picks, strict=True)))
     np.testing.assert_allclose(

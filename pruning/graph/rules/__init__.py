@@ -2,21 +2,35 @@
 
 from unitprune.graph.rules import (
     activation,
-    fixed,
-    linear,
-    merging,
+    applications,
+    attention,
+    convolution,
+    dense,
+    elementwise,
+    joining,
+    locked,
     normalization,
+    recurrent,
+    reduction,
+    reshaping,
     routing,
 )
 from unitprune.graph.rules.registry import find_rule, rule
 
 __all__ = [
     "activation",
+    "applications",
+    "attention",
+    "convolution",
+    "dense",
+    "elementwise",
     "find_rule",
-    "fixed",
-    "linear",
-    "merging",
+    "joining",
+    "locked",
     "normalization",
+    "recurrent",
+    "reduction",
+    "reshaping",
     "routing",
     "rule",
 ]

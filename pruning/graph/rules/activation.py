@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from unitprune.graph.flow import Flow, Role
+from unitprune.graph.flow import Flow, Role, axes_of
 from unitprune.graph.rules.registry import rule
 
 _ELEMENTWISE = (
@@ -37,6 +37,11 @@ def _name(function: Any) -> str | None:
     return name if known and name in (*_ELEMENTWISE, *_MIXING) else None
 
 
+def is_elementwise(function: Any) -> bool:
+    """Whether an activation is known to treat each value on its own."""
+    return _name(function) not in (None, *_MIXING)
+
+
 def ends_with(function: Any, flow: Flow) -> None:
     """Declares the activation that a layer applies to the units it has emitted."""
     _declare(_name(function), -1, flow)
@@ -50,9 +55,10 @@ def _declare(name: str | None, axis: Any, flow: Flow) -> None:
     if name is None:
         flow.lock(units.ids, f"{flow.label} has an activation with no pruning rule")
     elif name in _MIXING:
-        rank = len(flow.output_shape)
-        axes = range(rank) if axis is None else keras.tree.flatten(axis)
-        flow.facts.mixes = units.axis in [a % rank for a in axes]
+        flow.facts.mixes = units.axis in axes_of(axis, len(flow.output_shape))
+        if flow.facts.mixes and flow.facts.variables and not flow.facts.linear:
+            flow.facts.mixes = False
+            flow.lock(units.ids, f"{flow.label} ends in a {name} over them")
 
 
 @rule(keras.layers.Activation)
@@ -73,9 +79,12 @@ def activation_layer(layer: keras.Layer, flow: Flow) -> None:
 
 @rule(keras.layers.Softmax)
 def softmax(layer: keras.layers.Softmax, flow: Flow) -> None:
-    if len(flow.node.inputs) > 1:
-        flow.obstacle = "is given a mask"
-        return
+    units = flow.incoming()
+    from_end = units.axis - len(flow.output_shape) if units else 0
+    for index in range(1, len(flow.node.inputs)):
+        if units and flow.input_shape(index)[from_end:][:1] == (len(units.ids),):
+            flow.obstacle = "is given a mask for each of them"
+            return
     flow.carry(Role.POINTWISE)
     _declare("softmax", layer.axis, flow)
 

@@ -2,25 +2,14 @@
 
 from typing import Any
 
-import keras
-import numpy as np
-
 from unitprune.graph.flow import Flow, Role, channel_axis
 from unitprune.graph.network import Entry
-from unitprune.graph.rules.registry import rule
-
-
-def _classes(*families: str) -> list[type]:
-    return [getattr(keras.layers, f"{f}{rank}D") for f in families for rank in "123"]
+from unitprune.graph.rules.registry import layers, ops, rule
 
 
 @rule(
-    keras.layers.Identity,
-    keras.layers.AlphaDropout,
-    keras.layers.Dropout,
-    keras.layers.GaussianDropout,
-    keras.layers.GaussianNoise,
-    *_classes("SpatialDropout"),
+    *layers("Identity ActivityRegularization AlphaDropout Dropout"),
+    *layers("GaussianDropout GaussianNoise SpatialDropout#D"),
 )
 def dropout(layer: Any, flow: Flow) -> None:
     flow.carry(Role.ROUTING)
@@ -33,43 +22,36 @@ def dropout(layer: Any, flow: Flow) -> None:
 
 
 @rule(
-    *_classes("MaxPooling", "AveragePooling"),
-    *_classes("GlobalMaxPooling", "GlobalAveragePooling"),
+    *layers("MaxPooling#D GlobalMaxPooling#D AdaptiveMaxPooling#D"),
+    *layers("AveragePooling#D GlobalAveragePooling#D AdaptiveAveragePooling#D"),
+    *ops("MaxPool AveragePool"),
 )
-def pooling(layer: Any, flow: Flow) -> None:
-    flow.carry(Role.ROUTING, channel_axis(layer))
+def pooling(op: Any, flow: Flow) -> None:
+    flow.carry(Role.ROUTING, channel_axis(op))
     flow.facts.passes_shift = True
-    flow.facts.takes_max = isinstance(layer, tuple(_classes("MaxPooling")))
+    flow.facts.takes_max = isinstance(op, tuple(layers("MaxPooling#D")))
 
 
-@rule(*_classes("ZeroPadding"))
-def padding(layer: Any, flow: Flow) -> None:
-    flow.carry(Role.ROUTING, channel_axis(layer))
+@rule(*layers("ZeroPadding#D Cropping#D UpSampling#D"), *ops("Resize"))
+def resizing(op: Any, flow: Flow) -> None:
+    # The layers for one dimension have no `data_format`.
+    flow.carry(Role.ROUTING, channel_axis(op) if hasattr(op, "data_format") else -1)
 
 
-@rule(keras.layers.Flatten)
-def flatten(layer: keras.layers.Flatten, flow: Flow) -> None:
-    units, shape = flow.incoming(), flow.input_shape()[1:]
-    if None in shape:
-        flow.obstacle = "flattens a tensor of unknown size"
-        return
-    flow.facts.role = Role.ROUTING
-    flow.facts.passes_shift = True
-    if units is None:
-        return
-    others = [axis for axis in range(len(shape)) if axis != units.axis - 1]
-    grid = np.broadcast_to(np.expand_dims(flow.consume(units.axis), others), shape)
-    if layer.data_format == "channels_first":
-        # This layer moves the channels to the end before it flattens.
-        grid = np.moveaxis(grid, 0, -1)
-    flow.emit(1, grid.ravel())
+@rule(
+    *layers("Resizing CenterCrop RandomCrop RandomFlip RandomRotation RandomShear"),
+    *layers("RandomTranslation RandomZoom"),
+)
+def geometry(layer: Any, flow: Flow) -> None:
+    if len(flow.node.inputs) == 1 and len(flow.input_shape()) == 4:
+        flow.carry(Role.OTHER, channel_axis(layer))
 
 
 @rule(Entry)
 def nested_input(entry: Entry, flow: Flow) -> None:
     flow.carry(Role.ROUTING)
     flow.facts.passes_shift = True
-    if flow.is_shared:
+    if flow.network.is_shared(flow.node):
         # A nested model declares one input shape, however often it is called.
         for axis, size in enumerate(flow.input_shape()[1:], start=1):
             if size is not None:

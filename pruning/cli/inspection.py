@@ -1,0 +1,22 @@
+"""`unitprune inspect`."""
+
+import argparse
+from typing import Any
+
+from unitprune.cli import model_flags
+
+
+def add_commands(commands: Any) -> None:
+    """Adds the command to the parser."""
+    summary = "Show a model's groups, MACs and parameters, and what is locked and why."
+    parser = commands.add_parser("inspect", help=summary, description=summary)
+    model_flags.add(parser, None, needs_data=False)
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> object:
+    reader = model_flags.open_reader(args, count=8)
+    from unitprune import surgery
+
+    data = reader.examples(args.data) if args.data else reader.blank()
+    return surgery.analyze(reader.model, data)
