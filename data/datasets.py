@@ -17,6 +17,7 @@ from unitprune.data import scaling as scalings
 from unitprune.data.geometry import Geometry
 from unitprune.data.sources import Source, find_source
 from unitprune.data.split import Split, Splits
+from unitprune.graph.team import ALONE, Team
 
 _NAMES = ("dataset_train", "dataset_test", "subset_val", "subset_test", "subset_val2")
 _STREAMED_BATCH_BYTES = 16 * 2**20
@@ -96,10 +97,13 @@ class Datasets(Sequence[tf.data.Dataset]):
         """The number of training batches in an epoch, a short last one included."""
         return math.ceil(self.parts["dataset_train"].count / self.sampling.batch_size)
 
-    def training_batches(self, first_step: int) -> tf.data.Dataset:
-        """Endless training batches, each a function of the seed and its step."""
+    def training_batches(self, first_step: int, team: Team = ALONE) -> tf.data.Dataset:
+        """Endless training batches, each a function of the seed and its step.
+
+        In a team, a process decodes and gets only its own rows of each.
+        """
         epoch, skipped = divmod(first_step, self.steps_per_epoch)
-        return self._augmented(tf.data.Dataset.counter(epoch), skipped)
+        return self._augmented(tf.data.Dataset.counter(epoch), skipped, team)
 
     def streamed(self, name: str) -> tf.data.Dataset:
         """One of the four fixed datasets, in batches that take little memory."""
@@ -141,7 +145,10 @@ class Datasets(Sequence[tf.data.Dataset]):
     def _train_records(self) -> tf.data.Dataset:
         return self.parts["dataset_train"].records()
 
-    def _augmented(self, epochs: tf.data.Dataset, skipped: int) -> tf.data.Dataset:
+    def _augmented(
+        self, epochs: tf.data.Dataset, skipped: int, team: Team = ALONE
+    ) -> tf.data.Dataset:
+        rows = slice(team.index, None, team.size)
         sampling, part = self.sampling, self.parts["dataset_train"]
         records, buffer = self._train_records, min(sampling.shuffle_size, part.count)
 
@@ -159,17 +166,24 @@ class Datasets(Sequence[tf.data.Dataset]):
             epochs.flat_map(shuffled)
             .skip(skipped)
             .map(
-                lambda seed, batch, labels: (self._images(part, batch, seed), labels),
+                lambda seed, batch, labels: (
+                    self._images(part, batch, seed, rows),
+                    labels[rows],
+                ),
                 sampling.num_parallel_calls,
             )
             .prefetch(2)
         )
 
     def _images(
-        self, part: Part, records: tf.Tensor, seed: tf.Tensor | None
+        self,
+        part: Part,
+        records: tf.Tensor,
+        seed: tf.Tensor | None,
+        rows: slice = slice(None),
     ) -> tf.Tensor:
         size = self.info.image_shape[0]
-        pixels = self._geometry.batch(records, part.split.decode, size, seed)
+        pixels = self._geometry.batch(records, part.split.decode, size, seed, rows)
         return scalings.SCALINGS[self.info.scaling](pixels)
 
 
@@ -242,7 +256,9 @@ def get_datasets(
     checks.booleans(val_disjoint=val_disjoint)
     checks.seed(seed)
     size, scaling = _image_format(dataset_name, source, image_size, scaling)
-    folder = None if data_dir is None else os.path.abspath(os.path.expanduser(data_dir))
+    folder = None if data_dir is None else os.fspath(data_dir)
+    if folder and "://" not in folder:
+        folder = os.path.abspath(os.path.expanduser(folder))
     splits = source.open(folder, size)
     shape = size, size, source.channels
     sampling = Sampling(

@@ -32,19 +32,28 @@ class Geometry:
         decode: Decode | None,
         size: int,
         seed: tf.Tensor | None,
+        rows: slice = slice(None),
     ) -> tf.Tensor:
-        """Float images [batch, size, size, channels], augmented if given a seed."""
+        """Float images [batch, size, size, channels], augmented if given a seed.
+
+        With `rows`, only those are made, just as they would be in the whole batch.
+        """
+        count, records = tf.shape(records)[0], records[rows]
         seed = seed if self.augment else None
         if decode is None:
             images = records
         elif seed is None or size <= _LARGEST_SHIFTED_SIZE:
             images = _each(lambda record: self._central(decode(record), size), records)
         else:
-            seeds = tf.random.split(seed, tf.shape(records)[0])
+            seeds = tf.random.split(seed, count)[rows]
             return _each(
                 lambda x: self._random(decode(x[0]), size, x[1]), (records, seeds)
             )
-        return tf.cast(images if seed is None else _shift(images, seed), tf.float32)
+        if seed is not None:
+            images = _shift(
+                images, tf.random.stateless_uniform((3, count, 1), seed)[:, rows]
+            )
+        return tf.cast(images, tf.float32)
 
     def _with_margin(self, image: tf.Tensor, size: int) -> tf.Tensor:
         sides = tf.cast(tf.shape(image)[:2], tf.float32)
@@ -90,15 +99,14 @@ def _resize(image: tf.Tensor, sides: object) -> tf.Tensor:
     return tf.clip_by_value(resized, 0, 255)
 
 
-def _shift(images: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
-    """Pads an eighth with black, then crops and flips each image at random.
+def _shift(images: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
+    """Pads an eighth with black, then crops and flips each image by its `draws`.
 
     It works on a whole batch, which is several times faster than one by one.
     """
-    size, count = images.shape[1], tf.shape(images)[0]
+    size = images.shape[1]
     pad = size // 8
     padded = tf.pad(images, [(0, 0), (pad, pad), (pad, pad), (0, 0)])
-    draws = tf.random.stateless_uniform((3, count, 1), seed)
     top, left = tf.unstack(tf.cast(draws[:2] * (2 * pad + 1), tf.int32))
     steps = tf.range(size)
     columns = left + tf.where(draws[2] < 0.5, steps, steps[::-1])

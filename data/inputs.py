@@ -2,6 +2,7 @@
 
 import dataclasses
 import pathlib
+import sys
 import zipfile
 from collections.abc import Sequence
 from typing import Any
@@ -45,11 +46,17 @@ class Reader:
 
     def examples(self, source: str) -> Any:
         """Examples to fit on. A dataset gives some of its training split."""
-        return self._open(source, labelled=False)
+        return self._open(source, "subset_val")
+
+    def training(self, source: str) -> Any:
+        """All examples, shuffled. A dataset gives its training split, augmented."""
+        return dataclasses.replace(self, count=sys.maxsize)._open(
+            source, "dataset_train"
+        )
 
     def validation(self, source: str) -> Any:
         """All of some labelled data. A dataset gives its test split."""
-        return self._open(source, labelled=True)
+        return self._open(source, "dataset_test")
 
     def blank(self) -> Any:
         """Two examples of ones if the model leaves its size open, or else None."""
@@ -66,10 +73,10 @@ class Reader:
         )
         return list(map(np.ones, shapes)), None
 
-    def _open(self, source: str, labelled: bool) -> Any:
+    def _open(self, source: str, part: str) -> Any:
         path = pathlib.Path(source).expanduser()
         if path.is_dir():
-            return self._photos(path, labelled)
+            return self._photos(path, labelled=part == "dataset_test")
         if path.is_file():
             return self._arrays(path)
         if source not in SOURCES:
@@ -88,7 +95,7 @@ class Reader:
             or (self._declared[0].shape[1] if resizable else None),
             scaling=self.scaling,
         )
-        return datasets.streamed("dataset_test" if labelled else "subset_val")
+        return datasets[0] if part == "dataset_train" else datasets.streamed(part)
 
     @property
     def _declared(self) -> list[keras.KerasTensor]:

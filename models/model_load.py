@@ -18,6 +18,7 @@ from unitprune.models import (
     arch,
     model_defs,
     model_files,
+    remote,
     resnet,
     run_folder,
 )
@@ -39,7 +40,7 @@ class Stored:
     def find(cls, load_path: files.PathLike) -> "Stored":
         """Finds a run folder's newest checkpoint, one checkpoint, or a .keras file."""
         checks.paths(load_path=load_path)
-        path = pathlib.Path(load_path).expanduser()
+        path = remote.local(load_path)
         if path.suffix.lower() not in model_files.SUFFIXES or path.is_dir():
             checkpoint = run_folder.find_checkpoint(path)
             return cls(checkpoint, run_folder.RunRecord.load(checkpoint.parent))

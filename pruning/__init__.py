@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from unitprune.finetuning import finetune
     from unitprune.graph.flow import Flow
     from unitprune.graph.plan import Plan
     from unitprune.graph.rules import rule
@@ -35,6 +36,7 @@ __all__ = [
     "add_biases",
     "analyze",
     "apply_plan",
+    "finetune",
     "masks",
     "plan_removal",
     "prune",
@@ -54,6 +56,7 @@ _HOMES = {
     "add_biases": "surgery",
     "analyze": "surgery",
     "apply_plan": "surgery",
+    "finetune": "finetuning",
     "masks": "methods.masks",
     "plan_removal": "surgery",
     "prune": "oneshot",

@@ -15,11 +15,11 @@ import numpy as np
 import tensorflow as tf
 
 from unitprune import checks, files
-from unitprune.graph import groups, sampling, shrink, tolerance
+from unitprune.graph import groups, litert, sampling, shrink, tolerance
 from unitprune.graph.examples import Chunk, Examples
 from unitprune.graph.signature import graph_ends, has_graph
-from unitprune.methods import sanity
-from unitprune.methods.metric import predict
+from unitprune.methods import distance, runtimes, sanity
+from unitprune.methods.metric import Validation, predict
 
 _QUANTISING_EXAMPLES, _CHECKED_EXAMPLES = 256, 32
 # The root-mean-square difference allowed, as a share of that of the outputs.
@@ -30,18 +30,36 @@ Runner = Callable[[dict[str, np.ndarray]], Sequence[np.ndarray]]
 
 @dataclasses.dataclass(frozen=True)
 class Export:
-    """An exported model: its size, and its relative difference from Keras's outputs."""
+    """An exported model.
+
+    Attributes:
+        path: Where it is.
+        size: In bytes.
+        difference: From Keras's outputs, relative to their size.
+        examples: How many that was measured on.
+        latency_ms: The file's median time for one example.
+        metric_name: The metric, if there was validation data.
+        metrics: Its value for the file, and for the Keras model.
+    """
 
     path: pathlib.Path
     size: int
     difference: float
     examples: int
+    latency_ms: float
+    metric_name: str | None = None
+    metrics: tuple[float, float] | None = None
 
     def __str__(self) -> str:
-        return (
+        text = (
             f"Wrote {self.path} ({self.size:,} bytes). On {self.examples} examples its "
             f"outputs differ from Keras's by {self.difference:.2g} of their size."
+            f" One example takes {self.latency_ms:.3g} ms."
         )
+        if self.metrics:
+            own, keras_s = self.metrics
+            text += f" Its {self.metric_name} is {own:.4g}, and Keras's {keras_s:.4g}."
+        return text
 
 
 def _run_litert(path: pathlib.Path) -> Runner:
@@ -109,6 +127,8 @@ def export(
     data: Any = None,
     int8: bool = False,
     overwrite: bool = False,
+    validation_data: Any = None,
+    metric: Any = None,
 ) -> Export:
     """Exports a model. The file appears only if it computes what the model does.
 
@@ -119,6 +139,8 @@ def export(
         data: Examples to check on. int8 needs them, and so do open input sizes.
         int8: Whether LiteRT computes in 8 bits. Inputs and outputs stay float.
         overwrite: Whether an earlier export may be replaced.
+        validation_data: Labelled examples on which to measure the file itself.
+        metric: As for `prune`.
     """
     path = pathlib.Path(path)
     kind = FORMATS[choose_format(path, format, int8)]
@@ -140,12 +162,21 @@ def export(
         model = structure.model
     probe = sample.part(0, _CHECKED_EXAMPLES)
     expected, _ = predict(structure, Examples(model, probe))
+    validation = None
+    if validation_data is not None:
+        first = distance.find_outputs(structure, Examples(model, probe))[0]
+        validation = Validation(structure, validation_data, metric, first)
     half = any("16" in x.dtype for x in structure.network.specs if x is not None)
     limit = _INT8_TOLERANCE if int8 else _HALF_TOLERANCE if half else _FLOAT_TOLERANCE
     with files.writing(path), tempfile.TemporaryDirectory(dir=path.parent) as folder:
         scratch = pathlib.Path(folder, f"model{kind.suffix}")
         names = _write(model, scratch, kind, sample, int8)
-        difference = _difference(kind.load(scratch), names, probe, expected)
+        load = kind.load(scratch)
+
+        def run(inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+            return load(dict(zip(names, inputs, strict=True)))
+
+        difference, place = _difference(run(probe.inputs), expected)
         if not difference <= limit:
             raise ValueError(
                 f"The exported model's outputs differ from Keras's by {difference:.2g} "
@@ -156,13 +187,28 @@ def export(
                     else "Try another format."
                 )
             )
+        one = probe.part(0, structure.network.batch_size).inputs
+        seconds = np.median(runtimes.take_turns([lambda: run(one)], 5, 0.5))
+        measured = (
+            (validation.of(lambda x: run(x)[place]), validation.before)
+            if validation
+            else None
+        )
         size = sum(
             p.stat().st_size for p in (scratch, *scratch.rglob("*")) if p.is_file()
         )
         if path.is_dir():
             shutil.move(path, pathlib.Path(folder, "replaced"))
         scratch.replace(path)
-    return Export(path, size, difference, probe.size)
+    return Export(
+        path,
+        size,
+        difference,
+        probe.size,
+        1000 * float(seconds),
+        validation.name if validation else None,
+        measured,
+    )
 
 
 def _write(
@@ -201,33 +247,25 @@ def _write(
             )
             return names
         model.export(folder, verbose=False, input_signature=signature)
-        converter = tf.lite.TFLiteConverter.from_saved_model(
-            folder, ["serving_default"]
+        content = litert.convert(
+            folder, ["serving_default"], representative if int8 else None
         )
-        if int8:
-            converter.optimizations = [tf.lite.Optimize.DEFAULT]
-            converter.representative_dataset = representative
-        try:
-            path.write_bytes(converter.convert())
-        except OSError:
-            raise
-        except Exception as error:  # The converter's own error class is private.
-            raise ValueError(
-                "LiteRT cannot hold this model. Try another format. "
-                f"({str(error)[:500]})"
-            ) from error
+        path.write_bytes(content)
     return names
 
 
 def _difference(
-    run: Runner, names: list[str], probe: Chunk, expected: list[np.ndarray]
-) -> float:
-    """The worst output's relative difference. Formats order outputs as they like."""
-    actual = run(dict(zip(names, probe.inputs, strict=True)))
+    actual: Sequence[np.ndarray], expected: list[np.ndarray]
+) -> tuple[float, int]:
+    """The worst output's relative difference, and where the model's first output is.
+
+    Formats order outputs as they like.
+    """
 
     def gap(ours: np.ndarray, theirs: np.ndarray) -> float:
         if ours.shape != theirs.shape or not np.isfinite(theirs).all():
             return np.inf
         return float(np.linalg.norm(ours - theirs) / (np.linalg.norm(ours) + 1e-30))
 
-    return max(min(gap(ours, theirs) for theirs in actual) for ours in expected)
+    gaps = np.array([[gap(ours, theirs) for theirs in actual] for ours in expected])
+    return float(gaps.min(axis=1).max()), int(gaps[0].argmin())

@@ -17,6 +17,8 @@ from unitprune.methods import assessment, biases, distance, planner, sanity, sco
 from unitprune.methods.budget import Budget, free_groups, read_shares
 from unitprune.methods.metric import Validation, predict
 from unitprune.methods.repair import repair_name
+from unitprune.methods.runtimes import Runtime
+from unitprune.methods.speed import SpeedBudget
 from unitprune.reports.report import Agreement, Figures, Report, Width
 
 # The sample has at least `_USUAL_SAMPLE` examples, unless they pass the bytes.
@@ -24,6 +26,7 @@ from unitprune.reports.report import Agreement, Figures, Report, Width
 _USUAL_SAMPLE, _LARGEST_SAMPLE = 1024, 16384
 _SAMPLE_MACS, _SAMPLE_BYTES = 2e10, 640 * 2**20
 _EXAMPLES_PER_HELD_OUT, _MOST_HELD_OUT = 10, 512
+_USUAL_BATCH = 32
 _SEARCH_STEPS, _SEARCH_PRECISION = 10, 1.03
 
 Shares = float | Sequence[float] | None
@@ -31,11 +34,16 @@ Shares = float | Sequence[float] | None
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """A pruned model, which units it kept, and how it compares with the full one."""
+    """A pruned model, which units it kept, and how it compares with the full one.
+
+    It also holds the `original` model and what its `outputs` are, for `finetune`.
+    """
 
     model: keras.Model
     plan: Plan
     report: Report
+    original: keras.Model
+    outputs: Sequence[distance.Output]
 
     def __repr__(self) -> str:
         return str(self.report)
@@ -52,6 +60,9 @@ def prune(
     keep_params: Shares = None,
     keep_units: Shares = None,
     max_drop: float | None = None,
+    speedup: float | None = None,
+    batch_size: int | None = None,
+    runtime: str = "keras",
     exclude: str | Iterable[str] = (),
     allow_inexact: bool = False,
     scorer: str | scoring.Scorer = "reconstruction",
@@ -68,7 +79,8 @@ def prune(
 ) -> Any:
     """Returns a smaller, plain Keras model within a budget. Yours is untouched.
 
-    Give exactly one of `keep_macs`, `keep_params`, `keep_units` and `max_drop`.
+    Give exactly one of `keep_macs`, `keep_params`, `keep_units`, `max_drop` and
+    `speedup`.
 
     Args:
         model: A trained model.
@@ -80,6 +92,9 @@ def prune(
         keep_units: Likewise, of the units that are not locked.
         max_drop: Finds the fewest MACs whose `metric` on `validation_data` is at
             most this much worse: 0.01 is one point of accuracy.
+        speedup: How many times as fast the result must run on this machine.
+        batch_size: The batch that time is measured at. By default 32.
+        runtime: Where it is measured: "keras" (compiled), "litert" or "litert_int8".
         exclude: Layers or nested models that keep their width.
         allow_inexact: Whether groups that a layer norm or the like mixes may lose
             units too, such as a transformer's residual stream.
@@ -102,7 +117,8 @@ def prune(
         A `Result`, or a list of them for a list of shares.
     """
     budgets = {"macs": keep_macs, "params": keep_params, "units": keep_units}
-    measure, shares = _read_budget(budgets, max_drop, validation_data)
+    measure, shares = _read_budget(budgets, max_drop, speedup, validation_data)
+    timing = Runtime(runtime, _USUAL_BATCH if batch_size is None else batch_size)
     method = _Method(scoring.find_scorer(scorer), allocation, repair_name(repair))
     planner.check_allocation(allocation)
     checks.optional_integers(1, round_to=round_to, max_examples=max_examples)
@@ -112,6 +128,7 @@ def prune(
     )
     sanity.require_finite(sample)
     job = _Job(model, sample, method, outputs, (exclude, allow_inexact), seed)
+    job.runtime = timing if speedup or batch_size else job.usual_runtime(runtime)
     budget = job.budget(measure, round_to)
     for share in shares:
         budget.limit(share)
@@ -127,6 +144,8 @@ def prune(
         job.validation = Validation(
             job.original, validation_data, metric, job.outputs[0]
         )
+    if speedup is not None:
+        return job.result(*job.cut_for_speed(speedup, round_to))
     if max_drop is not None and job.validation:
         return job.result(*_smallest_within(job, budget, job.validation, max_drop))
     results = [job.result(*job.cut(budget, share)) for share in shares]
@@ -134,16 +153,26 @@ def prune(
 
 
 def _read_budget(
-    budgets: dict[str, Shares], max_drop: float | None, validation_data: Any
+    budgets: dict[str, Shares],
+    max_drop: float | None,
+    speedup: Any,
+    validation_data: Any,
 ) -> tuple[str, list[float]]:
     given = {measure: value for measure, value in budgets.items() if value is not None}
-    if len(given) + (max_drop is not None) != 1:
+    if len(given) + (max_drop is not None) + (speedup is not None) != 1:
         raise ValueError(
             "Give exactly one budget: `keep_macs`, `keep_params` or `keep_units` (the "
-            "share that remains, such as 0.5), or `max_drop`."
+            "share that remains, such as 0.5), `max_drop` or `speedup`."
         )
     for measure, value in given.items():
         return measure, read_shares(f"keep_{measure}", value)
+    if speedup is not None:
+        checks.non_negative(speedup=speedup)
+        if speedup <= 1:
+            raise ValueError(
+                f"`speedup` must be more than 1, such as 1.5. Got {speedup}."
+            )
+        return "macs", []
     checks.non_negative(max_drop=max_drop)
     if validation_data is None:
         raise ValueError(
@@ -184,6 +213,7 @@ class _Job:
     ) -> None:
         self._method, self._seed = method, seed
         self.validation: Validation | None = None
+        self.runtime: Runtime
         examples = Examples(model, sample)
         self.original = groups.find_groups(trace.trace(model, examples))
         network = self.original.network
@@ -218,9 +248,27 @@ class _Job:
         self._planner.release()
         return keep, self._planner.cut(keep, method.repair)
 
+    def usual_runtime(self, name: str) -> Runtime:
+        return Runtime(name, assessment.usual_batch(self.original, self._fitted))
+
+    def cut_for_speed(
+        self, speedup: float, round_to: int | None
+    ) -> tuple[Keep, Structure]:
+        method = self._method
+        budget = SpeedBudget(
+            self._wide, self._free, self.runtime, self._fitted, round_to, self.original
+        )
+        budget.require(speedup)
+        keep = budget.search(
+            speedup,
+            lambda x: self._planner.choose(budget, x, method.scorer, method.allocation),
+        )
+        self._planner.release()
+        return keep, self._planner.cut(keep, method.repair)
+
     def result(self, keep: Keep, narrow: Structure) -> Result:
         both, validation = (self.original, narrow), self.validation
-        seconds, batch_size = assessment.latencies(both, self._fitted)
+        seconds = assessment.latencies(both, self._fitted, self.runtime)
         metrics = (
             (validation.before, validation(narrow)) if validation else (None, None)
         )
@@ -235,7 +283,8 @@ class _Job:
             method=str(self._method),
             before=before,
             after=after,
-            batch_size=batch_size,
+            batch_size=self.runtime.batch_size,
+            runtime=self.runtime.name,
             metric_name=validation.name if validation else None,
             agreements=self._agreements(narrow),
             fitted=self._fitted.size,
@@ -244,7 +293,7 @@ class _Job:
             uncounted=costs.uncounted(self.original),
         )
         plan = planning.plan_of(self._wide, keep, self._added)
-        return Result(narrow.model, plan, report)
+        return Result(narrow.model, plan, report, self.original.model, self.outputs)
 
     def _width(self, group: Any, keep: Keep) -> Width:
         reason = group.locked or group.inexact or "they are excluded"

@@ -84,3 +84,16 @@ def test_bad_arguments(tmp_path, name, options, message):
 
     with pytest.raises((OSError, ValueError), match=message):
         exporting.export(zoo.mlp(), tmp_path / name, **options)
+
+
+def test_the_files_own_metric_is_measured(tmp_path):
+    model = zoo.MODELS["residual"]()
+    x = zoo.batch(model, 60)[0]
+    y = (zoo.predict(model, x).argmax(axis=1) + (np.arange(60) < 15)) % 3
+
+    done = exporting.export(
+        model, tmp_path / "m.tflite", validation_data=(x, y), metric="accuracy"
+    )
+
+    assert done.metrics == (0.75, 0.75)
+    assert "Its accuracy is 0.75" in str(done)

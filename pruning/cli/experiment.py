@@ -61,7 +61,9 @@ def _run(name: str, function_name: str, args: argparse.Namespace) -> object:
     outdir = os.path.expanduser(args.outdir)
     paths = [config.find_config(each) for each in args.gin_config]
     # The experiment takes this lock too, but only after TensorFlow has started.
-    with files.locked(outdir) if os.path.isdir(outdir) else contextlib.nullcontext():
+    # In a cluster, only the chief may take it.
+    early = os.path.isdir(outdir) and "TF_CONFIG" not in os.environ
+    with files.locked(outdir) if early else contextlib.nullcontext():
         startup.start_tensorflow(args.imports)
         # Only this experiment is imported, so its bare name binds.
         module = importlib.import_module(f"unitprune.experiments.{name}")

@@ -31,7 +31,14 @@ def _run(args: argparse.Namespace) -> object:
     from unitprune import exporting
 
     data = args.data and reader.examples(args.data)
+    validation = model_flags.validation(args, reader)
     with startup.quietly():
         return exporting.export(
-            reader.model, args.output, args.format, data, args.int8, args.overwrite
+            reader.model,
+            args.output,
+            args.format,
+            data,
+            args.int8,
+            args.overwrite,
+            **validation,
         )

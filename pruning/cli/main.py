@@ -36,11 +36,18 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     return parser.parse_args(argv[1:] or ["--help"])
 
 
+def _tf_errors(*kinds: str) -> tuple[type[Exception], ...]:
+    tf = sys.modules.get("tensorflow")
+    return tuple(getattr(tf.errors, kind) for kind in kinds if tf)
+
+
 def _expected_errors() -> tuple[type[Exception], ...]:
     """Bad input, and what TensorFlow raises for damaged data or too little memory."""
-    tf = sys.modules.get("tensorflow")
-    kinds = ("DataLossError", "NotFoundError", "ResourceExhaustedError") if tf else ()
-    return ValueError, OSError, *(getattr(tf.errors, kind) for kind in kinds if tf)
+    return (
+        ValueError,
+        OSError,
+        *_tf_errors("DataLossError", "NotFoundError", "ResourceExhaustedError"),
+    )
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -53,6 +60,13 @@ def _run(args: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         print("\nInterrupted. Run the same command again to go on.", file=sys.stderr)
         return _INTERRUPTED
+    except _tf_errors("UnavailableError", "AbortedError", "CancelledError") as error:
+        print(
+            "unitprune: error: another worker has stopped or cannot be reached. Start "
+            f"the same command again on all of them to go on. ({str(error)[-200:]})",
+            file=sys.stderr,
+        )
+        return 1
     except _expected_errors() as error:
         if absl_logging.level_debug():
             raise

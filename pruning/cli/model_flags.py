@@ -27,6 +27,20 @@ def add(parser: argparse.ArgumentParser, output: str | None, needs_data: bool) -
     )
     group.add_argument("--image_size", type=int, help="If the model leaves it open.")
     group.add_argument("--data_dir", help="Where a named dataset is.")
+    if output:
+        group.add_argument(
+            "--validation_data",
+            help="A .npz file, a folder of class folders, or a dataset.",
+        )
+        group.add_argument(
+            "--metric", help="A Keras metric. Default: accuracy, or the squared error."
+        )
+
+
+def validation(args: argparse.Namespace, reader: Any) -> dict[str, Any]:
+    """The arguments `validation_data` and `metric`."""
+    data = args.validation_data and reader.validation(args.validation_data)
+    return {"validation_data": data, "metric": args.metric}
 
 
 def open_reader(args: argparse.Namespace, **options: Any) -> Any:

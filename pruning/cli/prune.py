@@ -4,7 +4,7 @@ import argparse
 import pathlib
 from typing import Any
 
-from unitprune import files
+from unitprune import checks, files
 from unitprune.cli import model_flags
 
 _BUDGETS = {
@@ -12,13 +12,15 @@ _BUDGETS = {
     "keep_params": "The share of the parameters that remains.",
     "keep_units": "The share of the units that remains.",
     "max_drop": "The most that the metric on --validation_data may lose.",
+    "speedup": "How many times as fast the result must run here, such as 1.5.",
 }
 _OPTIONS = {
+    "batch_size": (int, "The batch that time is measured at. Default: 32."),
+    "runtime": (str, "Where: keras (the default), litert or litert_int8."),
     "scorer": (str, "Orders the units. Default: reconstruction."),
     "repair": (str, "refit (the default), mean or none."),
     "allocation": (str, "measured (the default), uniform or global."),
     "round_to": (int, "Widths are multiples of this. Default: 8, or less below 128."),
-    "metric": (str, "A Keras metric. Default: accuracy, or the squared error."),
     "outputs": (str, "logits, softmax, sigmoid or regression, if guessed wrongly."),
     "max_examples": (int, "The size of the sample drawn from --data."),
 }
@@ -46,10 +48,6 @@ def add_commands(commands: Any) -> None:
         help="Layers to spare: a,b. Repeatable.",
     )
     parser.add_argument(
-        "--validation_data",
-        help="A .npz file, a folder of class folders, or a dataset.",
-    )
-    parser.add_argument(
         "--nocheck_scaling",
         action="store_true",
         help="Accept data that seems wrongly scaled.",
@@ -59,6 +57,13 @@ def add_commands(commands: Any) -> None:
         action="store_true",
         help="Also prune units that a layer norm or the like mixes.",
     )
+    parser.add_argument(
+        "--finetune_epochs",
+        type=int,
+        default=0,
+        help="Then distil from the full model for so many passes over all of --data.",
+    )
+    parser.add_argument("--learning_rate", type=float, help="For that. Default: 3e-4.")
     parser.add_argument("--report", type=pathlib.Path, help="An .html file to write.")
     parser.add_argument(
         "--plan", type=pathlib.Path, help="A .json file for the kept units."
@@ -74,22 +79,30 @@ def _run(args: argparse.Namespace) -> str:
         raise ValueError("--output, --report and --plan must be different files.")
     for path in paths:
         files.require_free(path, args.overwrite)
+    checks.integers(0, finetune_epochs=args.finetune_epochs)
+    checks.non_negative(learning_rate=args.learning_rate or 0)
     reader = model_flags.open_reader(args, count=args.max_examples, seed=args.seed)
     from unitprune import oneshot
     from unitprune.models import model_files
 
     given = {name: getattr(args, name) for name in (*_BUDGETS, *_OPTIONS)}
+    shared = {**model_flags.validation(args, reader), "seed": args.seed}
+    training = reader.training(args.data) if args.finetune_epochs else None
     result = oneshot.prune(
         reader.model,
         reader.examples(args.data),
         exclude=[name.strip() for each in args.exclude for name in each.split(",")],
-        validation_data=args.validation_data
-        and reader.validation(args.validation_data),
         check_scaling=not args.nocheck_scaling,
         allow_inexact=args.allow_inexact,
-        seed=args.seed,
+        **shared,
         **{name: value for name, value in given.items() if value is not None},
     )
+    if training is not None:
+        from unitprune.finetuning import finetune
+
+        if args.learning_rate is not None:
+            shared["learning_rate"] = args.learning_rate
+        result = finetune(result, training, epochs=args.finetune_epochs, **shared)
     model_files.save_model(result.model, args.output)
     if args.plan:
         result.plan.save(args.plan)

@@ -204,8 +204,7 @@ def _finish(
         files.write(
             folder / amc_table.FINAL_FILE, records.to_csv(amc_table.FinalRow, [row])
         )
-    outcome.save(narrow.model, plan)
-    return outcome
+    return outcome.save(narrow.model, plan)
 
 
 def _refitted(env: AmcEnv, plan: Plan, seed: int) -> Structure:

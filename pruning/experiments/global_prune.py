@@ -14,6 +14,7 @@ from unitprune.graph.structure import Structure
 from unitprune.methods import masks
 from unitprune.methods.layers import choose_layers, layers_of_kind
 from unitprune.pruner import UnitPruner
+from unitprune.training import distribution
 from unitprune.training.hooks import Hook, Logs
 
 
@@ -28,6 +29,7 @@ class _OneUnitAtATime(Hook):
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         if self.step(batch) % self._interval == 0:
+            self.catch_up(changes=True)
             self._pruner.prune_one_unit(list(self._baselines), self._baselines)
 
 
@@ -67,6 +69,7 @@ def prune_and_finetune_model(
     seed: int = 8,
     model_dir: files.PathLike | None = None,
     keep_checkpoints: int | None = 3,
+    strategy: distribution.Choice = None,
     *,
     outdir: files.PathLike,
     data_options: Options = None,
@@ -89,6 +92,8 @@ def prune_and_finetune_model(
         model_dir: A run folder, one checkpoint in it, or a .keras file. None means
             the model of `get_model`.
         keep_checkpoints: How many of the newest stay. None keeps all.
+        strategy: "mirrored", "mirrored:N" (on N logical CPUs), "multi_worker" (from
+            TF_CONFIG) or a `tf.distribute.Strategy`. The batch is shared out.
         outdir: The run folder. A run in it is resumed.
         data_options: Arguments of `get_datasets`, in place of gin bindings.
         model_options: Arguments of `get_model`, likewise.
@@ -99,9 +104,16 @@ def prune_and_finetune_model(
     )
     checks.integers(1, n_units_target=n_units_target)
     checks.non_negative(flop_regularizer=flop_regularizer)
-    with outdirs.claimed(outdir) as folder:
+    team = distribution.team_of(distribution.find_strategy(strategy))
+    with outdirs.claimed(outdir, team) as folder:
         subject = prepare(
-            dataset_name, model_dir, seed, data_options, model_options, "imagenet_vgg"
+            dataset_name,
+            model_dir,
+            seed,
+            data_options,
+            model_options,
+            "imagenet_vgg",
+            strategy=strategy,
         )
         mflops = mflops_per_unit(subject.structure)
         layers = list(mflops)
@@ -114,4 +126,6 @@ def prune_and_finetune_model(
         )
         baselines = {name: flop_regularizer * cost for name, cost in mflops.items()}
         logger = run.logger(log_interval, choose_layers(subject.structure, layers))
-        return run.complete([_OneUnitAtATime(pruner, baselines, n_finetune), logger])
+        return run.complete(
+            [_OneUnitAtATime(pruner, baselines, n_finetune), logger], narrows=True
+        )

@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import logging
+import os
 import pathlib
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +13,8 @@ import keras
 
 from unitprune import files
 from unitprune.experiments import provenance
-from unitprune.models import model_files, run_folder
+from unitprune.graph.team import ALONE, Team
+from unitprune.models import model_files, remote, run_folder
 from unitprune.reports import amc_table
 
 CONFIG = "config.gin"
@@ -32,8 +34,16 @@ _log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def claimed(outdir: files.PathLike) -> Iterator[pathlib.Path]:
-    """Creates the folder if need be, and keeps other processes out of it."""
+def claimed(outdir: files.PathLike, team: Team = ALONE) -> Iterator[pathlib.Path]:
+    """Creates the folder if need be, and keeps other processes out of it.
+
+    A remote folder is worked on in a local copy. Any worker but the chief gets a copy
+    too, to resume from, and what it writes there is thrown away.
+    """
+    if team.index or remote.is_remote(outdir):
+        with remote.mirrored(os.path.expanduser(outdir), writes=not team.index) as copy:
+            yield copy
+        return
     folder = pathlib.Path(outdir).expanduser().resolve()
     if glob.has_magic(str(folder)):
         raise ValueError(

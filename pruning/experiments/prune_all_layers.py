@@ -13,6 +13,7 @@ from unitprune.experiments.run import Outcome
 from unitprune.experiments.subject import PYTHON_ONLY, Options, prepare
 from unitprune.methods.layers import Layers, choose_layers
 from unitprune.pruner import UnitPruner
+from unitprune.training import distribution
 from unitprune.training.hooks import Hook, Logs
 from unitprune.training.summaries import Logger
 
@@ -42,6 +43,7 @@ class _Schedule(Hook):
         step = self.step(batch)
         if self._next == len(self._entries) or step < self._next * self._interval:
             return
+        self.catch_up(changes=True)
         layers, fraction = self._entries[self._next]
         for layer in layers:
             self._pruner.prune_layer(layer, fraction)
@@ -67,6 +69,7 @@ def prune_and_finetune_model(
     momentum: float = 0.9,
     seed: int = 8,
     keep_checkpoints: int | None = 3,
+    strategy: distribution.Choice = None,
     *,
     outdir: files.PathLike,
     data_options: Options = None,
@@ -88,6 +91,8 @@ def prune_and_finetune_model(
         momentum: Of SGD. It starts again from zero after each entry.
         seed: Drives dropout, data order, the scoring subset and `rand`.
         keep_checkpoints: How many of the newest stay. None keeps all.
+        strategy: "mirrored", "mirrored:N" (on N logical CPUs), "multi_worker" (from
+            TF_CONFIG) or a `tf.distribute.Strategy`. The batch is shared out.
         outdir: The run folder.
         data_options: Arguments of `get_datasets`, in place of gin bindings.
         model_options: Arguments of `get_model`, likewise.
@@ -101,8 +106,16 @@ def prune_and_finetune_model(
     pairs = checks.pairs("pruning_schedule", pruning_schedule, "[('conv_1', 0.5)]")
     for layer, fraction in pairs:
         checks.fractions(**{f"pruning_schedule fraction of {layer}": fraction})
-    with outdirs.claimed(outdir) as folder:
-        subject = prepare(dataset_name, model_dir, seed, data_options, model_options)
+    team = distribution.team_of(distribution.find_strategy(strategy))
+    with outdirs.claimed(outdir, team) as folder:
+        subject = prepare(
+            dataset_name,
+            model_dir,
+            seed,
+            data_options,
+            model_options,
+            strategy=strategy,
+        )
         entries = [(list(choose_layers(subject.structure, x)), f) for x, f in pairs]
         periods = tuning.periods(
             "current_epoch", subject.datasets.steps_per_epoch, epochs
@@ -120,4 +133,6 @@ def prune_and_finetune_model(
             folder, "prune_all_layers", subject, pruner, settings, periods
         )
         logger = run.logger(log_interval, choose_layers(subject.structure, layers))
-        return run.complete([_Schedule(pruner, entries, n_finetune, logger), logger])
+        return run.complete(
+            [_Schedule(pruner, entries, n_finetune, logger), logger], narrows=True
+        )

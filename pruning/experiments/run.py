@@ -11,15 +11,16 @@ import numpy as np
 from unitprune import files
 from unitprune.experiments import outdir, provenance, reporting
 from unitprune.experiments.subject import Subject
-from unitprune.graph import planning, shrink
+from unitprune.graph import backend, planning, shrink
 from unitprune.graph.plan import Plan
 from unitprune.graph.structure import Group
-from unitprune.methods import assessment, masks
+from unitprune.methods import assessment, masks, optimizers
 from unitprune.methods.evaluation import Evaluator
-from unitprune.models import model_files, run_folder
+from unitprune.models import model_files, remote, run_folder
 from unitprune.training.checkpoints import Checkpointer, Periods
 from unitprune.training.hooks import Hook
 from unitprune.training.loop import Loop
+from unitprune.training.narrowing import Narrowing
 from unitprune.training.summaries import Logger, Summaries
 
 _RESULTS = "results.json"
@@ -31,7 +32,7 @@ class Outcome:
     """How a run ended. `results.json` holds the same figures.
 
     Attributes:
-        model_path: Its `model.keras`.
+        model_path: Its `model.keras`. For a remote folder, that is a string.
         steps: The number of updates.
         test_loss: On the whole test split.
         test_accuracy: Likewise.
@@ -41,7 +42,7 @@ class Outcome:
         full_params: Likewise.
     """
 
-    model_path: pathlib.Path
+    model_path: Any
     steps: int
     test_loss: float
     test_accuracy: float
@@ -50,7 +51,7 @@ class Outcome:
     full_macs: int
     full_params: int
 
-    def save(self, model: keras.Model, plan: Plan) -> None:
+    def save(self, model: keras.Model, plan: Plan) -> "Outcome":
         """Writes the model, and beside it the plan, these figures and the config."""
         folder = self.model_path.parent
         figures = {k: x for k, x in vars(self).items() if k != "model_path"}
@@ -58,6 +59,7 @@ class Outcome:
         files.write(folder / run_folder.PLAN, plan.to_json())
         files.write(folder / _RESULTS, files.to_json(figures, _RESULTS_VERSION))
         outdir.write_config(folder)
+        return dataclasses.replace(self, model_path=remote.address(self.model_path))
 
     def __str__(self) -> str:
         return (
@@ -110,8 +112,9 @@ class Run:
                     f"cannot end at {periods.last_step}. Lengthen it, or use another "
                     "--outdir."
                 )
-        model.compile(optimizer, jit_compile=False)
-        model.optimizer.build(model.trainable_weights)
+        with backend.scope(model):
+            model.compile(optimizers.like(optimizer), jit_compile=False)
+            model.optimizer.build(model.trainable_weights)
         self._evaluator = Evaluator(subject.structure, subject.meter.objective)
         self.summaries = Summaries(folder / "tb")
 
@@ -141,13 +144,30 @@ class Run:
 
         return Logger(self.summaries, interval, report, every_step=layers is None)
 
-    def complete(self, hooks: Sequence[Hook]) -> Outcome:
-        """Trains for the steps that are left, then evaluates and saves the model."""
+    def complete(self, hooks: Sequence[Hook], narrows: bool = False) -> Outcome:
+        """Trains for the steps that are left, then evaluates and saves the model.
+
+        With `narrows`, a narrow copy trains in its place wherever that pays.
+        """
         subject, last_step = self._subject, self._periods.last_step
-        checkpointer = Checkpointer(
-            self._folder, self._periods, subject.plan, hooks, self.summaries.flush
+        batch_size = subject.datasets.sampling.batch_size
+        narrowing = Narrowing(
+            subject.structure, batch_size, lambda model: loop.use(model)
         )
-        loop = Loop(subject.model, subject.meter.objective, [*hooks, checkpointer])
+        hooks = [*hooks, *[narrowing] * narrows]
+        checkpointer = Checkpointer(
+            self._folder,
+            self._periods,
+            subject.plan,
+            hooks,
+            self.summaries.flush,
+            not subject.team.index,
+        )
+        for hook in (*hooks, checkpointer):
+            hook.catch_up = narrowing.bring_back  # type: ignore[method-assign]
+        loop: Loop = Loop(
+            subject.model, subject.meter.objective, [*hooks, checkpointer]
+        )
         if self._checkpoint is not None:
             plan = checkpointer.restore(self._checkpoint)
             masks.apply(subject.structure, planning.keep_of(subject.structure, plan))
@@ -155,7 +175,7 @@ class Run:
         self.summaries.text("architecture", subject.describe())
         first_step = int(subject.model.optimizer.iterations.numpy())
         loop.run(
-            subject.datasets.training_batches(first_step),
+            subject.datasets.training_batches(first_step, subject.team),
             last_step,
             self._command,
         )
@@ -177,8 +197,7 @@ class Run:
             *assessment.sizes(narrow),
             *assessment.sizes(structure),
         )
-        outcome.save(narrow.model, subject.plan())
-        return outcome
+        return outcome.save(narrow.model, subject.plan())
 
 
 def _all_settings(subject: Subject, own: Mapping[str, Any]) -> dict[str, Any]:

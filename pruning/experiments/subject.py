@@ -13,13 +13,15 @@ import keras
 from unitprune import checks, data, files
 from unitprune.data.sources import find_source
 from unitprune.experiments import provenance
-from unitprune.graph import groups, planning, trace
+from unitprune.graph import backend, groups, planning, trace
 from unitprune.graph.examples import Examples
 from unitprune.graph.plan import Plan
 from unitprune.graph.structure import Group, Structure
+from unitprune.graph.team import Team
 from unitprune.methods import biases, masks
 from unitprune.methods.measure import Meter
 from unitprune.models import arch, model_defs, model_load
+from unitprune.training import distribution
 
 Options = Mapping[str, Any] | None
 
@@ -52,11 +54,18 @@ class Subject:
         """The model."""
         return self.structure.model
 
+    @property
+    def team(self) -> Team:
+        """The processes that work on it."""
+        return distribution.team_of(self.model.distribute_strategy)
+
     @functools.cached_property
     def examples(self) -> dict[str, Examples]:
         """The four fixed datasets by name, ready for the engine."""
         return {
-            name: Examples(self.model, _Lazy(self.datasets, name), part.count)
+            name: Examples(
+                self.model, _Lazy(self.datasets, name), part.count, team=self.team
+            )
             for name, part in self.datasets.parts.items()
             if name != "dataset_train"
         }
@@ -116,6 +125,7 @@ def prepare(
     data_options: Options,
     model_options: Options,
     default_dataset: str = "cifar10",
+    strategy: distribution.Choice = None,
 ) -> Subject:
     """Opens the data, then loads or builds the model.
 
@@ -126,6 +136,7 @@ def prepare(
         data_options: Arguments of `get_datasets`. They win over its gin bindings.
         model_options: Likewise for `get_model`.
         default_dataset: See `dataset_name`.
+        strategy: Where the model's variables live.
     """
     checks.seed(seed)
     given = dict(model_options or {})
@@ -139,7 +150,8 @@ def prepare(
     names = [dataset_name, wanted.get("dataset_name")]
     datasets = _open_data(names, default_dataset, recorded, options)
     keras.utils.set_random_seed(seed)
-    model = model_load.get_model(**given, dataset_info=datasets.info)
+    with backend.within(distribution.find_strategy(strategy)):
+        model = model_load.get_model(**given, dataset_info=datasets.info)
     network = trace.trace_at(model, [datasets.info.image_shape])
     arguments = {} if stored else _arguments(wanted.get("model_arch_name"))
     subject = Subject(

@@ -13,6 +13,7 @@ from unitprune.experiments.following import Following
 from unitprune.experiments.run import Outcome, Run
 from unitprune.experiments.subject import PYTHON_ONLY, Options, prepare
 from unitprune.methods.layers import Layers
+from unitprune.training import distribution
 from unitprune.training.checkpoints import Periods
 
 _USUAL_EPOCHS = 10
@@ -36,6 +37,7 @@ def train_model(
     recipe: files.PathLike | None = None,
     recipe_variables: Mapping[str, Any] | str | None = None,
     teacher: files.PathLike | None = None,
+    strategy: distribution.Choice = None,
     *,
     outdir: files.PathLike,
     data_options: Options = None,
@@ -62,6 +64,8 @@ def train_model(
             learning rate, `lr` holds only until it does.
         recipe_variables: Overrides of the recipe's variables.
         teacher: The run folder or .keras file that the recipe distils from.
+        strategy: "mirrored", "mirrored:N" (on N logical CPUs), "multi_worker" (from
+            TF_CONFIG) or a `tf.distribute.Strategy`. The batch is shared out.
         outdir: The run folder.
         data_options: Arguments of `get_datasets`, in place of gin bindings.
         model_options: Arguments of `get_model`, likewise.
@@ -75,8 +79,11 @@ def train_model(
     checks.optional_integers(1, keep_checkpoints=keep_checkpoints)
     checks.non_negative(lr=lr, lr_decay=lr_decay)
     checks.fractions(momentum=momentum, probe_fraction=probe_fraction)
-    with outdirs.claimed(outdir) as folder:
-        subject = prepare(dataset_name, None, seed, data_options, model_options)
+    team = distribution.team_of(distribution.find_strategy(strategy))
+    with outdirs.claimed(outdir, team) as folder:
+        subject = prepare(
+            dataset_name, None, seed, data_options, model_options, strategy=strategy
+        )
         subject = following.prepare(subject)
         probe = (
             reporting.Probe(subject, probe_methods, probe_layers, probe_fraction, seed)

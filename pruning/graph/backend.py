@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 Tensor = Any
 
@@ -74,6 +75,12 @@ def gradient(function: Callable[[Any], Tensor], at: Any) -> Any:
     return tape.gradient(value, at, unconnected_gradients="zero")
 
 
+def wait(tensors: Any) -> None:
+    """Returns once some tensors have been computed. On a CPU it copies nothing."""
+    for tensor in keras.tree.flatten(tensors):
+        np.asarray(tensor)
+
+
 def select(mask: Tensor, x: Tensor) -> Tensor:
     """`x` where a mask of ones and zeros is one. Elsewhere zero, even for a NaN."""
     if keras.backend.backend() != "tensorflow":
@@ -88,9 +95,15 @@ def scope(model: keras.Model) -> contextlib.AbstractContextManager[Any]:
     """Where to make variables that a model's training step uses."""
     if keras.backend.backend() != "tensorflow":
         return contextlib.nullcontext()
+    return within(model.distribute_strategy)
+
+
+def within(strategy: Any) -> contextlib.AbstractContextManager[Any]:
+    """The scope of a `tf.distribute` strategy, unless it is the one in force."""
     import tensorflow as tf
 
-    distributed = model.distribute_strategy is not tf.distribute.get_strategy()
-    return (
-        model.distribute_strategy.scope() if distributed else contextlib.nullcontext()
+    is_new = (
+        not tf.distribute.has_strategy()
+        and strategy is not tf.distribute.get_strategy()
     )
+    return strategy.scope() if is_new else contextlib.nullcontext()

@@ -67,7 +67,8 @@ class _Comparison:
         consumers, silent = set(self.consumers), []
 
         def call(node: Node, xs: list[Tensor]) -> list[Tensor]:
-            twin = self._twins[node]
+            if (twin := self._twins.get(node)) is None:
+                return node(xs)
             twin_xs = [values[tensor] for tensor in twin.inputs]
             if node in consumers:
                 xs[0], twin_xs[0] = self._consumer_inputs(

@@ -9,6 +9,7 @@ import numpy as np
 
 from unitprune import progress
 from unitprune.graph.signature import graph_ends
+from unitprune.graph.team import ALONE, Team
 
 
 class Chunk(NamedTuple):
@@ -41,10 +42,12 @@ class Examples:
             as they are read.
         count: The number of examples, if known.
         once: Whether one pass is enough, so that nothing need be kept.
+        team: The processes that share the passes of `own_chunks`.
     """
 
     _data: Any
     count: int | None
+    team: Team
 
     def __init__(
         self,
@@ -52,9 +55,10 @@ class Examples:
         data: Any,
         count: int | None = None,
         once: bool = False,
+        team: Team = ALONE,
     ):
         if isinstance(data, Examples):
-            data, count = data._data, data.count
+            data, count, team = data._data, data.count, data.team
         elif isinstance(data, Chunk):
             count = data.size
         structure, outputs = graph_ends(model)
@@ -67,7 +71,7 @@ class Examples:
             else [x.name for x in self._inputs]
         )
         self._data = _Replay(data) if isinstance(data, Iterator) and not once else data
-        self.count = count
+        self.count, self.team = count, team
 
     def first(self, size: int) -> Chunk:
         """The first examples, at most `size` and at most one batch of them."""
@@ -91,6 +95,11 @@ class Examples:
                 count += chunk.size
                 bar.advance(chunk.size)
         self.count = count
+
+    def own_chunks(self, size: int, title: str) -> Iterator[tuple[int, Chunk]]:
+        """This process's share of the `chunks`, each with its number."""
+        numbered = enumerate(self.chunks(size, title))
+        return itertools.islice(numbered, self.team.index, None, self.team.size)
 
     def cast(self, chunk: Chunk) -> Chunk:
         """A chunk whose inputs have the model's dtypes."""

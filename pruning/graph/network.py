@@ -12,7 +12,7 @@ from typing import Any
 import keras
 
 from unitprune import checks
-from unitprune.graph import backend, sequences
+from unitprune.graph import backend, depthwise, parts, sequences
 from unitprune.graph.backend import Tensor
 
 # The limits for one chunk of examples: on its largest tensor, and on all of them
@@ -103,8 +103,15 @@ class Node:
         """Its name, after those of the models around it: `outer/inner`."""
         return "/".join((*self.scope, self.op.name))
 
-    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Runs the call in inference mode."""
+    @functools.cached_property
+    def _fastest(self) -> Any:
+        faster = depthwise.faster_op(self.op)
+        return parts.twin(self.op, convolution_op=faster) if faster else self.op
+
+    def __call__(
+        self, inputs: Sequence[Tensor], as_it_is: bool = False
+    ) -> list[Tensor]:
+        """Runs the call in inference mode, with a faster kernel unless `as_it_is`."""
         args, kwargs = fill(self.arguments, inputs)
         if isinstance(self.op, keras.Layer):
             positional = len(args) > 1 and "training" in (
@@ -115,7 +122,9 @@ class Node:
         # A stateful layer would remember the call.
         stateful = getattr(self.op, "stateful", False)
         with keras.StatelessScope() if stateful else contextlib.nullcontext():
-            return keras.tree.flatten(self.op(*args, **kwargs))
+            return keras.tree.flatten(
+                (self.op if as_it_is else self._fastest)(*args, **kwargs)
+            )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -280,9 +289,9 @@ class Network:
         sides = {tensor for node in self.nodes for tensor in node.sides}
         for node in self.nodes:
             if isinstance(node.layer, keras.Layer) and node.outputs[0] not in sides:
-                parts = node.path.split("/")
-                for start in range(len(parts)):
-                    tail = "/".join(parts[start:])
+                names = node.path.split("/")
+                for start in range(len(names)):
+                    tail = "/".join(names[start:])
                     same = found.setdefault(tail, {})
                     # Of a layer's pieces, the last has its output.
                     if same.setdefault(id(node.layer), node).op is not node.op:
@@ -343,7 +352,10 @@ class Network:
         matched = {}
         for node in reversed(self.nodes):
             known = next((tensors[t] for t in node.outputs if t in tensors), None)
-            if known is not None:
+            lacking = not isinstance(getattr(copy.makers.get(known), "op", None), Entry)  # type: ignore[arg-type]
+            if known is not None and isinstance(node.op, Entry) and lacking:
+                tensors[node.inputs[0]] = known  # The copy has that model inlined.
+            elif known is not None:
                 matched[node] = copy.makers[known]
                 tensors.update(zip(node.inputs, matched[node].inputs, strict=False))
         return matched

@@ -1,5 +1,6 @@
 """Builds a narrower copy of a model from stock layers, scope by scope."""
 
+import dataclasses
 import warnings
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from unitprune.graph import parts
+from unitprune.graph import backend, parts
 from unitprune.graph.network import Arguments, Node, Scope, Step, Whole, fill, refs
 from unitprune.graph.structure import Keep, Structure
 
@@ -27,7 +28,8 @@ def rebuild(
     """
     _report_losses(structure)
     builder = _Builder(structure, keep, add_biases)
-    model = builder.model(structure.network.root)
+    with backend.scope(structure.model):
+        model = builder.model(structure.network.root)
     # Setting a model's flag sets its layers' too, so go from the outside in.
     for old, new in builder.copies.values():
         if isinstance(new, keras.Layer) and new.trainable != old.trainable:
@@ -60,6 +62,14 @@ def narrowed(
         if ids is not None and not keep[ids].all():
             value = np.compress(keep[ids], value, axis)
     return value
+
+
+def narrow_call(structure: Structure, keep: Keep, node: Node) -> Node:
+    """One call on its own, of a narrow layer that is not built and has no weights."""
+    builder = _Builder(structure, keep, ())
+    return dataclasses.replace(
+        node, op=builder.op(node), arguments=builder.arguments(node)
+    )
 
 
 def twin_variables(wide: Structure, narrow: Structure) -> dict[int, keras.Variable]:
@@ -95,7 +105,7 @@ class _Builder:
         inputs = [self._input(layer, tensor, scope) for layer, tensor in declared]
         if isinstance(old, keras.Sequential) and scope.opened is None:
             steps = {id(_original(step)): step for step in scope.steps}
-            layers = [self._op(steps[id(layer)]) for layer in old.layers]
+            layers = [self.op(steps[id(layer)]) for layer in old.layers]
             new = keras.Sequential([*inputs, *layers], name=old.name)
         else:
             new = keras.Model(
@@ -109,12 +119,12 @@ class _Builder:
     def _call_steps(self, scope: Scope, inputs: list[keras.KerasTensor]) -> Any:
         values = dict(zip(scope.inputs, inputs, strict=True))
         for step in scope.steps:
-            arguments = self._arguments(step)
+            arguments = self.arguments(step)
             args, kwargs = fill(arguments, map(values.get, refs(arguments)))
             if isinstance(step, Scope) and self._must_inline(step):
                 result = self._call_steps(step, keras.tree.flatten(args))
             else:
-                result = self._op(step)(*args, **kwargs)
+                result = self.op(step)(*args, **kwargs)
             made = keras.tree.flatten(result)
             outputs = refs(step.result) if isinstance(step, Scope) else step.outputs
             values.update(zip(outputs, made, strict=True))
@@ -137,7 +147,7 @@ class _Builder:
             id(node.op) in inside for node in outer
         )
 
-    def _arguments(self, step: Step) -> Arguments:
+    def arguments(self, step: Step) -> Arguments:
         rewrite = (
             self._structure.facts[step].rewrite if isinstance(step, Node) else None
         )
@@ -159,7 +169,7 @@ class _Builder:
             name=declared.name,
         )
 
-    def _op(self, step: Step) -> Any:
+    def op(self, step: Step) -> Any:
         if isinstance(step, Scope):
             return self.model(step)
         old = step.op
@@ -167,7 +177,7 @@ class _Builder:
             return self.copies[id(old)][1]
         self.copies[id(old)] = old, None
         if isinstance(step, Whole) and isinstance(old, keras.layers.TimeDistributed):
-            inner = self._op(step.steps[1])
+            inner = self.op(step.steps[1])
             new = keras.layers.TimeDistributed(
                 inner, name=old.name, dtype=old.dtype_policy
             )

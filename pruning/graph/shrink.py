@@ -8,9 +8,9 @@ from unitprune.graph.network import Node
 from unitprune.graph.structure import Keep, Structure
 
 
-def copy(structure: Structure) -> Structure:
-    """A new, uncompiled model with all the units, and no masks."""
-    model = rebuild.rebuild(structure, structure.keep_all())
+def copy(structure: Structure, keep: Keep | None = None) -> Structure:
+    """An unchecked, uncompiled copy with no masks, and by default all the units."""
+    model = rebuild.rebuild(structure, structure.keep_all() if keep is None else keep)
     return groups.find_groups(trace.trace_like(model, structure.network))
 
 

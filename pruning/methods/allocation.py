@@ -2,13 +2,22 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
-from unitprune.graph.costs import WidthCost
-
 # A budget counts as met when the cost is this close below it.
 TOLERANCE = 0.02
+
+
+class Cost(Protocol):
+    """What some groups' widths cost: MACs, parameters, units or seconds."""
+
+    def __call__(self, widths: np.ndarray) -> float:
+        """The cost at these widths."""
+
+    def change(self, widths: np.ndarray, index: int, steps: np.ndarray) -> np.ndarray:
+        """How the cost changes if one group's width changes by each of `steps`."""
 
 
 def allowed_widths(width: int, round_to: int | None) -> np.ndarray:
@@ -29,7 +38,7 @@ class Allocator:
 
     def __init__(
         self,
-        cost: WidthCost,
+        cost: Cost,
         widths: Sequence[np.ndarray],
         errors: Sequence[np.ndarray],
     ) -> None:
@@ -71,7 +80,7 @@ class Allocator:
             widths, index, self._widths[index][:level] - widths[index]
         )
         added = self._errors[index][:level] - self._errors[index][level]
-        return float(np.min(added / np.maximum(saved, 1e-9)))
+        return float(np.min(added / np.maximum(saved, 1e-12)))
 
     def _refill(
         self, levels: np.ndarray, limit: float, but: int | None = None
@@ -88,7 +97,7 @@ class Allocator:
                     if extra <= room:
                         errors = self._errors[index]
                         gains[index] = (errors[level] - errors[level + 1]) / max(
-                            extra, 1e-9
+                            extra, 1e-12
                         )
             if not gains:
                 return levels

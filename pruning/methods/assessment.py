@@ -1,21 +1,19 @@
 """What a pruned model gained and lost, measured beside the full one."""
 
 import pathlib
-import statistics
 import tempfile
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-import keras
 import numpy as np
 
 from unitprune.graph import costs, rebuild
 from unitprune.graph.examples import Chunk
 from unitprune.graph.signature import has_graph
 from unitprune.graph.structure import Structure
+from unitprune.methods import runtimes
 
 _LATENCY_BATCH = 32
-_FEWEST_TIMINGS, _MOST_TIMINGS, _TIMING_SECONDS = 3, 200, 1.0
+_FEWEST_TIMINGS, _TIMING_SECONDS = 3, 1.0
 
 
 def file_size(structure: Structure) -> int | None:
@@ -38,32 +36,15 @@ def sizes(structure: Structure) -> tuple[int, int]:
     return costs.macs(structure, keep), costs.params(structure, keep)
 
 
+def usual_batch(structure: Structure, sample: Chunk) -> int:
+    """The batch size to time at, where the user has named none."""
+    return min(_LATENCY_BATCH, 4 * structure.network.chunk_size(), sample.size)
+
+
 def latencies(
-    structures: Sequence[Structure], sample: Chunk
-) -> tuple[list[float], int]:
-    """The median seconds of each compiled model for one batch, and that batch's size.
-
-    The models take turns, so that a busy machine slows them alike.
-    """
-    batch = sample.part(0, min(_LATENCY_BATCH, 4 * structures[0].network.chunk_size()))
-    inputs = [keras.ops.convert_to_tensor(x) for x in batch.inputs]
-
-    def timer(structure: Structure) -> Callable[[], float]:
-        run = structure.network.compiled_predict()
-
-        def seconds() -> float:
-            start = time.perf_counter()
-            for output in run(inputs):
-                keras.ops.convert_to_numpy(output)  # Waits for the device.
-            return time.perf_counter() - start
-
-        seconds()  # The first call compiles.
-        return seconds
-
-    timers = list(map(timer, structures))
-    rounds: list[list[float]] = []
-    while len(rounds) < _FEWEST_TIMINGS or (
-        len(rounds) < _MOST_TIMINGS and np.sum(rounds) < _TIMING_SECONDS
-    ):
-        rounds.append([seconds() for seconds in timers])
-    return list(map(statistics.median, zip(*rounds, strict=True))), batch.size
+    structures: Sequence[Structure], sample: Chunk, runtime: runtimes.Runtime
+) -> list[float]:
+    """The median seconds of each model for one batch."""
+    runners = [runtime.runner(structure, sample) for structure in structures]
+    times = runtimes.take_turns(runners, _FEWEST_TIMINGS, _TIMING_SECONDS)
+    return np.median(times, axis=0).tolist()

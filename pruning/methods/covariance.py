@@ -15,6 +15,7 @@ from unitprune.graph.cursor import Cursor
 from unitprune.graph.examples import Examples
 from unitprune.graph.network import Node
 from unitprune.graph.structure import Structure
+from unitprune.graph.team import Team
 from unitprune.methods.design import MOST_COLUMNS, Design, Folded, pick_places
 from unitprune.methods.distance import Output, as_array
 
@@ -100,11 +101,19 @@ class _Sums:
         wide = self._products.ndim == 1
         self._products += np.square(rows).sum(axis=0) if wide else rows.T @ rows
 
-    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+    def moments(self, team: Team) -> tuple[np.ndarray, np.ndarray, int]:
+        """The mean, the covariance and the number of rows, over the whole team."""
         self._flush()
-        mean, matrix = self._sum / self.count, self._products / self.count
-        matrix -= np.square(mean) if matrix.ndim == 1 else np.outer(mean, mean)
-        return mean + self._origin, matrix.astype(np.float32)
+        square = np.square if self._products.ndim == 1 else lambda x: np.outer(x, x)
+        count, own = (
+            int(team.total(np.array(self.count))),
+            self._sum / (self.count or 1),
+        )
+        mean = team.total((own + self._origin) * self.count) / count
+        self._products -= square(own * self.count**0.5)
+        if team.size > 1:
+            self._products += square((own + self._origin - mean) * self.count**0.5)
+        return mean, (team.total(self._products) / count).astype(np.float32), count
 
 
 def covariances(
@@ -114,15 +123,15 @@ def covariances(
 
     The calls of a shared layer are pooled.
     """
-    network, rng, size = structure.network, np.random.default_rng(0), examples.size()
+    network, size = structure.network, examples.size()
     layouts = {node: Folded(Design(structure, node)) for node in nodes}
     keys = {node: id(structure.linear(node).kernel.variable) for node in nodes}
     sums = {
         keys[node]: _Sums(len(layout.ids), layout.design.linear.fit == "mean")
         for node, layout in layouts.items()
     }
-    for chunk in examples.chunks(network.chunk_size(), "covariances"):
-        cursor = Cursor(network, chunk.inputs)
+    for number, chunk in examples.own_chunks(network.chunk_size(), "covariances"):
+        cursor, rng = Cursor(network, chunk.inputs), np.random.default_rng(number)
         for node, layout in layouts.items():
             wanted = max(_ROWS_PER_COLUMN * len(layout.ids), _FEWEST_ROWS)
             each = math.ceil(wanted / size / layout.places)
@@ -130,8 +139,7 @@ def covariances(
             sums[keys[node]].add(layout.rows(rows))
     found = {}
     for key in list(sums):
-        total = sums.pop(key)
-        found[key] = (*total.moments(), total.count)
+        found[key] = sums.pop(key).moments(examples.team)
         if not np.isfinite(found[key][1]).all():
             raise ValueError(
                 "The activations are not finite. Check the data and the weights."
@@ -180,7 +188,10 @@ def sensitivities(
         size = (known[node].variance + np.square(known[node].mean)).mean() + 1e-30
         return 1 / (seen * float(size))
 
-    return {n: _root(np.concatenate(rows[n]), weight(n)) for n in nodes}
+    roots = {n: _root(np.concatenate(rows[n]), weight(n)) for n in nodes}
+    # Every process has used the same few examples, but may have rounded differently.
+    team = examples.team
+    return {n: (team.total(x) / team.size).astype(np.float32) for n, x in roots.items()}
 
 
 def _gradients(

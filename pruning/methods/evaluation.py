@@ -36,11 +36,12 @@ class Evaluator:
     def with_top5(self, examples: Examples) -> tuple[float, float, float]:
         """Those, and the accuracy within the five likeliest classes."""
         count, totals = 0, np.zeros(3)
-        for chunk in examples.chunks(self._size, "evaluating"):
+        for _, chunk in examples.own_chunks(self._size, "evaluating"):
             found = self._totals((chunk.inputs, self._objective.labels(chunk)))
             totals += keras.ops.convert_to_numpy(found)
             count += chunk.size
-        loss, accuracy, top5 = require_finite(totals / count).tolist()
+        *sums, size = examples.team.total(np.append(totals, count))
+        loss, accuracy, top5 = require_finite(np.array(sums) / size).tolist()
         return loss, accuracy, top5
 
 

@@ -77,12 +77,15 @@ class Meter:
             np.zeros(len(taps.widths)),
             [np.zeros((2, n)) for n in taps.widths],
         )
-        for chunk in self.examples.chunks(self.structure.network.chunk_size(), "means"):
+        for _, chunk in self.examples.own_chunks(
+            self.structure.network.chunk_size(), "means"
+        ):
             for index, figures in enumerate(run(chunk.inputs)):
                 mean, variance, weight = map(_float64, figures)
                 sums[index] += weight @ mean, weight @ (variance + np.square(mean))
                 counts[index] += weight.sum()
-        sums = [total / (count or 1) for total, count in zip(sums, counts, strict=True)]
+        add = self.examples.team.total
+        sums = [add(x) / (n or 1) for x, n in zip(sums, add(counts), strict=True)]
         found = {}
         for group in groups:
             mean, square = np.stack(taps.of(group, sums), axis=1)
@@ -95,7 +98,7 @@ class Meter:
         taps = _Taps(self.structure, list(moments))
         run = self._compile(self._tap_gradients, taps.tensors)
         count, sums = 0, {group: np.zeros((5, group.width)) for group in moments}
-        for chunk in self.examples.chunks(
+        for _, chunk in self.examples.own_chunks(
             self.structure.network.chunk_size(gradients=True), "scores"
         ):
             results = run((chunk.inputs, self.objective.labels(chunk)))
@@ -109,6 +112,11 @@ class Meter:
                 terms = removal, np.abs(removal), replacement, np.abs(replacement)
                 total += [term.sum(axis=0) for term in (*terms, np.square(gate))]
             count += chunk.size
+        add = self.examples.team.total
+        sums, count = (
+            {group: add(x) for group, x in sums.items()},
+            int(add(np.array(count))),
+        )
         for group, total in sums.items():
             _require_finite(group, total)
         if not any(total.any() for total in sums.values()):

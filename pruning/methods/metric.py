@@ -1,5 +1,6 @@
 """The user's metric on their validation data."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -44,6 +45,8 @@ class Validation:
 
     def __init__(self, structure: Structure, data: Any, metric: Any, output: Output):
         self._examples, self._output = Examples(structure.model, data), output
+        self._size = structure.network.chunk_size()
+        self._labels = lambda labels: per_output(structure, labels, "labels")[0]
         if self._examples.first(1).labels is None:
             raise ValueError(
                 "`validation_data` needs labels. Pass it as `(x, y)` pairs."
@@ -65,14 +68,19 @@ class Validation:
         """The metric of a model."""
         return self._value(*self._predict(structure))
 
+    def of(self, run: Callable[[list[np.ndarray]], np.ndarray]) -> float:
+        """The metric of any function from the model's inputs to its first output."""
+        chunks = self._examples.chunks(self._size, "validating")
+        pairs = [(self._labels(chunk.labels), run(chunk.inputs)) for chunk in chunks]
+        return self._value(*map(np.concatenate, zip(*pairs, strict=True)))
+
     def drop(self, value: float) -> float:
         """How much worse a value is than the full model's."""
         return self._sign * (self.before - value)
 
     def _predict(self, structure: Structure) -> tuple[np.ndarray, np.ndarray]:
         outputs, chunks = predict(structure, self._examples)
-        labels = [per_output(structure, each, "labels")[0] for each in chunks]
-        return np.concatenate(labels), outputs[0]
+        return np.concatenate(list(map(self._labels, chunks))), outputs[0]
 
     def _value(self, labels: np.ndarray, predictions: np.ndarray) -> float:
         if self._metric in _ACCURACY:

@@ -1,12 +1,8 @@
 """What an optimizer remembers about each weight, and how that moves to another."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import keras
-import numpy as np
-
-# From an old weight, and a value in its shape, to the value for the new weight.
-Convert = Callable[[keras.Variable, np.ndarray], np.ndarray]
 
 
 def inner(optimizer: keras.Optimizer) -> keras.Optimizer:
@@ -60,32 +56,25 @@ class Slots:
         return [v for v in optimizer.variables if id(v) not in slots]
 
 
-def carried(
-    old: keras.Optimizer,
-    pairs: Sequence[tuple[keras.Variable, keras.Variable]],
-    convert: Convert = lambda weight, value: value,
-) -> keras.Optimizer:
-    """A new optimizer that goes on where `old` is.
-
-    Args:
-        old: A built optimizer.
-        pairs: Each weight to train, after the one whose state it takes.
-        convert: Gives a slot the new weight's shape.
-    """
+def like(old: keras.Optimizer) -> keras.Optimizer:
+    """A new, unbuilt optimizer with the same settings."""
     new = type(old).from_config(old.get_config())
     for name, value in vars(inner(old)).items():
         if name.startswith("_exclude_from_weight_decay") and "cache" not in name:
             setattr(inner(new), name, value)  # The config leaves these out.
-    new.build([weight for _, weight in pairs])
+    return new
+
+
+def carried(old: keras.Optimizer, weights: Sequence[keras.Variable]) -> keras.Optimizer:
+    """A new optimizer for more weights, which goes on where a built one is."""
+    new = like(old)
+    new.build(list(weights))
     before, after = Slots(old), Slots(new)
     for source, target in zip(before.others(old), after.others(new), strict=True):
         target.assign(source)
-    for was, weight in pairs:
+    for weight in weights:
         if (average := after.average(weight)) is not None:
             average.assign(weight)
-        for kind, slot in before.of(was).items():
-            value = keras.ops.convert_to_numpy(slot)
-            value = convert(was, value) if slot.shape == was.shape else value
-            if value.shape == after.of(weight)[kind].shape:
-                after.of(weight)[kind].assign(value)
+        for kind, slot in before.of(weight).items():
+            after.of(weight)[kind].assign(slot)
     return new

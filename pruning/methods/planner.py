@@ -28,6 +28,7 @@ from unitprune.methods.distance import Output
 from unitprune.methods.elimination import Curve
 from unitprune.methods.measure import Meter
 from unitprune.methods.objective import SelfLabelled
+from unitprune.methods.speed import SpeedBudget
 from unitprune.methods.statistics import Statistics
 
 ALLOCATIONS = ("measured", "uniform", "global")
@@ -83,7 +84,11 @@ class Planner:
         self._curves = functools.cache(self._measure)
 
     def choose(
-        self, budget: Budget, share: float, scorer: scoring.Scorer, allocation: str
+        self,
+        budget: Budget | SpeedBudget,
+        share: float,
+        scorer: scoring.Scorer,
+        allocation: str,
     ) -> Keep:
         """The units that stay within a budget.
 

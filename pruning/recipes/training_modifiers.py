@@ -68,9 +68,7 @@ def _train_later(model: keras.Model, variables: list[keras.Variable]) -> None:
         if not known:
             model.optimizer.build(weights)
         elif len(weights) > len(known):
-            model.optimizer = optimizers.carried(
-                model.optimizer, [(w, w) for w in weights]
-            )
+            model.optimizer = optimizers.carried(model.optimizer, weights)
     model.make_train_function(force=True)
     optimizer = optimizers.inner(model.optimizer)
     if optimizer.use_ema:

@@ -56,6 +56,7 @@ class Report:
         before: The full model's figures.
         after: The pruned model's.
         batch_size: The batch that the latency is for.
+        runtime: Where that was measured.
         metric_name: The metric, if there was validation data.
         agreements: One for each output.
         fitted: The number of examples that were fitted on.
@@ -75,10 +76,12 @@ class Report:
     held_out: int
     widths: tuple[Width, ...]
     uncounted: tuple[str, ...]
+    runtime: str = "keras"
 
     def comparison(self) -> dict[str, tuple[float, float]]:
         """Each figure that was measured, by its title: before and after."""
-        latency = f"Latency (ms, batch {self.batch_size})"
+        where = "" if self.runtime == "keras" else f", {self.runtime}"
+        latency = f"Latency (ms, batch {self.batch_size}{where})"
         titles = (
             "MACs",
             "Parameters",

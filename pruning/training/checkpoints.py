@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from unitprune.graph.plan import Plan
-from unitprune.models import run_folder
+from unitprune.models import remote, run_folder
 from unitprune.training import disk
 from unitprune.training.hooks import Hook, Logs
 
@@ -48,6 +48,7 @@ class Checkpointer(Hook):
         plan: Gives the current plan.
         hooks: The other hooks.
         before_save: Called first, to flush what else must not lag behind.
+        writes: False for a worker that is not the chief.
     """
 
     def __init__(
@@ -57,10 +58,11 @@ class Checkpointer(Hook):
         plan: Callable[[], Plan],
         hooks: Sequence[Hook],
         before_save: Callable[[], None],
+        writes: bool = True,
     ) -> None:
         super().__init__()
         self._folder, self._periods, self._plan = folder, periods, plan
-        self._hooks, self._before_save = hooks, before_save
+        self._hooks, self._before_save, self._writes = hooks, before_save, writes
 
     def restore(self, checkpoint: pathlib.Path) -> Plan:
         """Restores the model, its optimizer and the hooks. Returns the plan."""
@@ -74,7 +76,9 @@ class Checkpointer(Hook):
         period, within = divmod(self.step(batch) + 1, self._periods.steps)
         due = period % self._periods.save_every == 0 or period == self._periods.count
         if due and not within:
+            self.catch_up()
             self._save(period)
+            remote.publish(self._folder)
 
     def _values(self, period: int) -> Mapping[str, Any]:
         values = {
@@ -97,6 +101,8 @@ class Checkpointer(Hook):
                     "checkpoints are intact. Lower `lr`."
                 )
         self._before_save()
+        if not self._writes:
+            return
         tracked = run_folder.variable_lists(self.model, self.model.optimizer)
         checkpoint = tf.train.Checkpoint(**tracked, **self._values(period))
         # The manager names a checkpoint as the newest only once it is whole, and

@@ -10,6 +10,7 @@ from unitprune import checks
 from unitprune.graph.backend import Tensor
 from unitprune.graph.signature import has_graph
 from unitprune.methods.distance import Output
+from unitprune.training import kernels
 
 _TINY = 1e-30
 
@@ -80,7 +81,8 @@ class Distillation:
         if named.get("training", more[1] if len(more) > 1 else True) is False:
             return loss
         self._used = True
-        pairs = self._pairs(self._teacher(x, training=False), y_pred)
+        with kernels.fastest(self._teacher):
+            pairs = self._pairs(self._teacher(x, training=False), y_pred)
         gaps = [tf.reduce_mean(self._gap(i, *pair)) for i, pair in enumerate(pairs)]
         penalties = sum(
             tf.cast(tf.reduce_sum(each), tf.float32) for each in self._model.losses

@@ -13,6 +13,16 @@ from unitprune.graph.signature import graph_ends
 from unitprune.methods.objective import Objective
 
 
+def require_end(data: Any, steps: int | None) -> None:
+    """Refuses data that may never end, unless an epoch's length is given."""
+    endless = (
+        isinstance(data, tf.data.Dataset)
+        and data.cardinality() == tf.data.INFINITE_CARDINALITY
+    )
+    if steps is None and (endless or isinstance(data, Iterator)):
+        raise ValueError("The data may have no end, so pass `steps_per_epoch`.")
+
+
 class Batches:
     """Arrays are shuffled anew for each epoch. A dataset is read in its own order.
 
@@ -21,18 +31,24 @@ class Batches:
         data: As for `Examples`.
         objective: Checks the labels. None leaves them out.
         size: The batch size.
+        steps: The batches in an epoch, if not those of one pass.
 
     Attributes:
         steps: The batches in an epoch.
     """
 
     def __init__(
-        self, model: keras.Model, data: Any, objective: Objective | None, size: int
+        self,
+        model: keras.Model,
+        data: Any,
+        objective: Objective | None,
+        size: int,
+        steps: int | None = None,
     ) -> None:
         self._examples, self._objective = Examples(model, data), objective
         self._layout = graph_ends(model)[0]
-        self._size = min(size, self._examples.size())
-        self.steps = self._examples.size() // self._size
+        self._size = size if steps else min(size, self._examples.size())
+        self.steps = steps or self._examples.size() // self._size
         self._signature = tf.nest.map_structure(
             lambda x: tf.TensorSpec((None, *x.shape[1:]), x.dtype),
             self._pair(self._examples.first(1)),
@@ -48,13 +64,15 @@ class Batches:
     def _chunks(self, rng: np.random.Generator) -> Iterator[Chunk]:
         examples = self._examples
         whole, *more = itertools.islice(examples.batches(), 2)
+        while more:
+            # A few examples at the end would make a poor batch for batch norm.
+            for number, chunk in enumerate(examples.chunks(self._size)):
+                if 2 * chunk.size > self._size or not number:
+                    yield chunk
         while True:
-            if more:
-                yield from itertools.islice(examples.chunks(self._size), self.steps)
-            else:
-                order = rng.permutation(whole.size)[: self.steps * self._size]
-                for rows in order.reshape(self.steps, -1):
-                    yield examples.cast(whole.take(np.sort(rows)))
+            order, size = rng.permutation(whole.size), min(self._size, whole.size)
+            for rows in order[: whole.size // size * size].reshape(-1, size):
+                yield examples.cast(whole.take(np.sort(rows)))
 
     def _pair(self, chunk: Chunk) -> tuple[Any, Any]:
         x = keras.tree.lists_to_tuples(

@@ -16,6 +16,12 @@ class Hook(keras.callbacks.Callback):
 
     _first_step = 0
 
+    def catch_up(self, changes: bool = False) -> None:
+        """Call it before reading the model, or with `changes` before altering it.
+
+        A run that trains a narrow copy puts its own function here.
+        """
+
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._first_step = int(self.model.optimizer.iterations.numpy())
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from unitprune import progress
 from unitprune.methods.objective import Objective
+from unitprune.training import distribution, kernels
 
 
 class Loop:
@@ -26,14 +27,14 @@ class Loop:
         hooks: Sequence[keras.callbacks.Callback],
     ) -> None:
         self._objective, self._hooks = objective, hooks
+        for hook in hooks:
+            hook.set_model(model)
         self.use(model)
 
     def use(self, model: keras.Model) -> None:
-        """Trains this model from the next step on. A hook may call this."""
+        """Trains this model from the next step on. The hooks keep the one they have."""
         self._model, model.compute_loss = model, self._loss
         self._trace()
-        for hook in self._hooks:
-            hook.set_model(model)
 
     def _trace(self) -> None:
         self._traced_with = self._model.train_function
@@ -44,7 +45,7 @@ class Loop:
         """Trains until the optimizer has made `last_step` updates in all.
 
         Args:
-            batches: The `(x, y)` batches from the optimizer's next step on.
+            batches: This process's `(x, y)` batches from the optimizer's next step on.
             last_step: Where to stop.
             title: For the progress bar. None shows none.
         """
@@ -85,15 +86,40 @@ class Loop:
             )
         for penalty in self._model.losses:
             loss += tf.cast(tf.reduce_sum(penalty), loss.dtype)
-        return loss
+        return loss / self._model.distribute_strategy.num_replicas_in_sync
 
     def _step(self, iterator: Any) -> tuple[tf.Tensor, tf.Tensor]:
-        model, optimizer = self._model, self._model.optimizer
+        model, strategy = self._model, self._model.distribute_strategy
         x, y = next(iterator)
-        lr = tf.cast(optimizer.learning_rate, tf.float32)
+        lr = tf.cast(model.optimizer.learning_rate, tf.float32)
+        with kernels.fastest(model, synchronised=strategy.num_replicas_in_sync > 1):
+            loss = strategy.reduce(
+                "sum", strategy.run(self._learn, ((x, y),)), axis=None
+            )
+        return tf.stack([tf.cast(loss, tf.float32), lr]), keras.tree.flatten(x)[0][:1]
+
+    def _learn(self, batch: Any) -> tf.Tensor:
+        """One replica's update. Returns its part of the loss."""
+        model, optimizer = self._model, self._model.optimizer
+        (x, y), weight = _own_share(batch, model.distribute_strategy)
         with tf.GradientTape() as tape:
             loss = model.compute_loss(x=x, y=y, y_pred=model(x, training=True))
+            loss = tf.math.multiply_no_nan(loss, tf.cast(weight, loss.dtype))
             scaled = optimizer.scale_loss(loss)
         weights = model.trainable_weights
         optimizer.apply(tape.gradient(scaled, weights), weights)
-        return tf.stack([tf.cast(loss, tf.float32), lr]), keras.tree.flatten(x)[0][:1]
+        return loss
+
+
+def _own_share(batch: Any, strategy: tf.distribute.Strategy) -> tuple[Any, Any]:
+    """A replica's part of its process's batch, and that part's size over the mean."""
+    if strategy.num_replicas_in_sync == 1:
+        return batch, 1.0
+    context, local = (
+        tf.distribute.get_replica_context(),
+        distribution.local_replicas(strategy),
+    )
+    first = context.replica_id_in_sync_group % local
+    batch = tf.nest.map_structure(lambda x: x[first::local], batch)
+    size = tf.cast(tf.shape(tf.nest.flatten(batch)[0])[0], tf.float32)
+    return batch, size / context.all_reduce("mean", size)

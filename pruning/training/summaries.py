@@ -98,6 +98,7 @@ class Logger(Hook):
         """Makes the report now, unless this step has had it."""
         if self._reported != step:
             self._reported = step
+            self.catch_up()
             self._report(step)
             self._summaries.flush()
 

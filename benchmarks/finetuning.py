@@ -1,0 +1,73 @@
+"""A narrow model's step beside the masked model's, and `finetune`'s accuracy."""
+
+import argparse
+import time
+
+import keras
+import numpy as np
+
+import unitprune
+from unitprune.experiments import subject
+from unitprune.graph import planning, shrink
+from unitprune.graph.structure import Structure
+from unitprune.methods import masks, runtimes
+from unitprune.training.loop import Loop
+
+STEPS = 5
+
+
+def stepper(case: subject.Subject, structure: Structure) -> runtimes.Runner:
+    """Trains some steps in our loop, with masks attached as in a schedule."""
+    masks.attach(structure, (group for group in structure.groups if group.maskable))
+    model = structure.model
+    model.compile(keras.optimizers.SGD(1e-4, 0.9), jit_compile=False)
+    model.optimizer.build(model.trainable_weights)
+    loop = Loop(model, case.meter.objective, [])
+    batches = case.datasets.training_batches(0).take(STEPS).cache()
+    list(batches)
+    return lambda: loop.run(
+        batches, int(model.optimizer.iterations.numpy()) + STEPS, None
+    )
+
+
+def step_ratio(case: subject.Subject, keep: np.ndarray) -> float:
+    """How many times as fast the narrow model's step is."""
+    masked = shrink.copy(case.structure)
+    masks.apply(masked, keep)
+    runners = [stepper(case, x) for x in (masked, shrink.copy(case.structure, keep))]
+    full, narrow = runtimes.take_turns(runners, 8, 0)[1:].T
+    return float(np.median(full / narrow))
+
+
+def main() -> None:
+    """Runs the benchmark at half the MACs."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("data_dir")
+    parser.add_argument("--epochs", type=int, default=3)
+    args = parser.parse_args()
+    case = subject.prepare(None, args.model, 8, {"data_dir": args.data_dir}, None)
+    sample, test = case.examples["subset_val"], case.examples["dataset_test"]
+    result = unitprune.prune(case.model, sample, keep_macs=0.5, validation_data=test)
+    even = case.structure.keep_all()
+    for group in (group for group in case.structure.groups if group.maskable):
+        even[group.start + round(0.7 * group.width) : group.start + group.width] = False
+    for name, keep in {
+        "prune()": planning.keep_of(case.structure, result.plan),
+        "even": even,
+    }.items():
+        print(
+            f"With {name} widths, a step is {step_ratio(case, keep):.2f} times as fast."
+        )
+    print(f"After prune(): {result.report.after.metric:.2%}", flush=True)
+    if args.epochs:
+        start = time.perf_counter()
+        tuned = unitprune.finetune(
+            result, case.datasets[0], epochs=args.epochs, validation_data=test
+        )
+        seconds = time.perf_counter() - start
+        print(f"After finetune(): {tuned.report.after.metric:.2%}, in {seconds:.0f} s")
+
+
+if __name__ == "__main__":
+    main()

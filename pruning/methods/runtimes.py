@@ -1,0 +1,129 @@
+"""Times models where they will run: in compiled Keras, or in LiteRT."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.util
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from unitprune import checks
+from unitprune.graph import backend, litert, parts
+from unitprune.graph.examples import Chunk
+from unitprune.graph.structure import Structure
+
+RUNTIMES = ("keras", "litert", "litert_int8")
+_MOST_ROUNDS = 400
+Runner = Callable[[], object]
+
+
+class Job(NamedTuple):
+    """A function of a list of tensors, with the variables that it reads and a batch."""
+
+    function: Callable[[Any], Any]
+    variables: Sequence[keras.Variable]
+    inputs: Sequence[np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Runtime:
+    """Where and at which batch size to measure. LiteRT runs on one thread."""
+
+    name: str
+    batch_size: int
+
+    def __post_init__(self) -> None:
+        if self.name not in RUNTIMES:
+            raise ValueError(checks.unknown("runtime", self.name, RUNTIMES))
+        checks.integers(1, batch_size=self.batch_size)
+        usable = keras.backend.backend() == "tensorflow"
+        if self.name != "keras" and not (
+            usable and importlib.util.find_spec("ai_edge_litert")
+        ):
+            raise ValueError(
+                "Timing in LiteRT needs the TensorFlow backend and ai_edge_litert. In "
+                "unitprune's folder, run: pip install '.[export]'"
+            )
+
+    def runner(self, structure: Structure, sample: Chunk) -> Runner:
+        """Runs a model on one batch of the sample."""
+        batch = sample.take(np.arange(self.batch_size) % sample.size)
+        model, layout = structure.model, structure.network.root.declared
+
+        def predict(inputs: Any) -> Any:
+            with (
+                keras.StatelessScope()
+                if _is_stateful(model)
+                else contextlib.nullcontext()
+            ):
+                return model(
+                    keras.tree.pack_sequence_as(layout, inputs), training=False
+                )
+
+        return self.runners([Job(predict, model.variables, batch.inputs)])[0]
+
+    def runners(self, jobs: Sequence[Job]) -> list[Runner]:
+        """Compiles jobs, and runs each once."""
+        if self.name == "keras":
+            found = list(map(_compiled, jobs))
+        else:
+            found = _converted(jobs, self.name == "litert_int8")
+        for run in found:
+            run()
+        return found
+
+
+def _is_stateful(model: keras.Model) -> bool:
+    return any(getattr(layer, "stateful", False) for _, layer in parts.walk(model))
+
+
+def _compiled(job: Job) -> Runner:
+    run = backend.compiled(job.function, job.variables)
+    inputs = list(map(keras.ops.convert_to_tensor, job.inputs))
+    return lambda: backend.wait(run(inputs))
+
+
+def _converted(jobs: Sequence[Job], int8: bool) -> list[Runner]:
+    """One conversion serves all the jobs, since each takes seconds to start."""
+    import tensorflow as tf
+    from ai_edge_litert.interpreter import Interpreter
+
+    module, signatures, feeds = tf.Module(), {}, {}
+    module.tracked = [variable.value for job in jobs for variable in job.variables]
+    for number, job in enumerate(jobs):
+        feed = feeds[f"job_{number}"] = {f"x{i}": x for i, x in enumerate(job.inputs)}
+        specs = [tf.TensorSpec(x.shape, x.dtype, name) for name, x in feed.items()]
+        function = tf.function(lambda *xs, f=job.function: f(list(xs)), autograph=False)
+        signatures[f"job_{number}"] = function.get_concrete_function(*specs)
+    with tempfile.TemporaryDirectory() as folder:
+        tf.saved_model.save(module, folder, signatures)
+        content = litert.convert(
+            folder, list(feeds), (lambda: iter(feeds.items())) if int8 else None
+        )
+    interpreter = Interpreter(model_content=content)
+    return [
+        functools.partial(interpreter.get_signature_runner(k), **x)
+        for k, x in feeds.items()
+    ]
+
+
+def take_turns(runners: Sequence[Runner], rounds: int, seconds: float) -> np.ndarray:
+    """Seconds [rounds, runners], for at least so many rounds and so long.
+
+    The runners take turns, so that a busy machine slows them alike.
+    """
+    times: list[list[float]] = []
+    spent = 0.0
+    while len(times) < rounds or (spent < seconds and len(times) < _MOST_ROUNDS):
+        times.append([])
+        for run in runners:
+            start = time.perf_counter()
+            run()
+            times[-1].append(time.perf_counter() - start)
+        spent += sum(times[-1])
+    return np.array(times)

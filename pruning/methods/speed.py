@@ -1,0 +1,120 @@
+"""A budget in measured time: allocate by a model of it, then time and correct."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from unitprune import progress
+from unitprune.graph import shrink
+from unitprune.graph.examples import Chunk
+from unitprune.graph.structure import Group, Keep, Structure
+from unitprune.methods import allocation, runtimes
+from unitprune.methods.latency import LatencyCost
+
+# A result counts from the speed-up that was asked for to this many times that.
+_AIM, _CLOSE = 1.03, 1.07
+_TRIES = 7
+_ROUNDS, _SECONDS = 9, 2.0
+
+
+def _fast_multiple(width: int) -> int:
+    """Kernels work on vectors, so other widths cost as much as the next multiple."""
+    return 16 if width >= 128 else 8 if width >= 32 else 4 if width >= 8 else 1
+
+
+class SpeedBudget:
+    """The widths that some groups may have, and the time that they take.
+
+    Args:
+        structure: The model's structure.
+        groups: The groups that may lose units.
+        runtime: Where to measure.
+        sample: Examples to time on.
+        round_to: Widths are multiples of this. None chooses by a group's size.
+        original: The model to be faster than: `structure` without added biases.
+    """
+
+    def __init__(
+        self,
+        structure: Structure,
+        groups: Sequence[Group],
+        runtime: runtimes.Runtime,
+        sample: Chunk,
+        round_to: int | None,
+        original: Structure,
+    ) -> None:
+        self._structure, self._groups = structure, groups
+        self._runtime, self._sample = runtime, sample
+        self.widths = [
+            allocation.allowed_widths(g.width, round_to or _fast_multiple(g.width))
+            for g in groups
+        ]
+        self._full = runtime.runner(original, sample)
+        self._speedups: dict[bytes, float] = {}
+
+    @functools.cached_property
+    def cost(self) -> LatencyCost:
+        """The seconds that widths should take."""
+        seconds = float(np.median(runtimes.take_turns([self._full], _ROUNDS, 0.5)))
+        return LatencyCost(
+            self._structure, self._groups, self.widths, self._runtime, seconds
+        )
+
+    def limit(self, share: float) -> float:
+        """The predicted time for a share of the full model's, or else the least."""
+        least, whole = (
+            self.cost(np.array([x[end] for x in self.widths])) for end in (0, -1)
+        )
+        return max(share * whole, least) * (1 + 1e-9)
+
+    def require(self, speedup: float) -> None:
+        """Refuses a speed-up that even the narrowest model does not give."""
+        keep = self._structure.keep_all()
+        for group, widths in zip(self._groups, self.widths, strict=True):
+            keep[group.start + widths[0] : group.start + group.width] = False
+        if (most := self._speedup(keep)) < speedup:
+            raise ValueError(
+                f"`speedup={speedup:g}` cannot be reached: the most is about "
+                f"{math.floor(100 * most) / 100:g} in {self._runtime.name} at batch "
+                f"{self._runtime.batch_size}, with all {len(self._groups)} prunable "
+                "group(s) at their narrowest. Ask for less, exclude less, or time a "
+                "larger batch, where fixed costs count for less."
+            )
+
+    def search(self, speedup: float, choose: Callable[[float], Keep]) -> Keep:
+        """The mildest cut that measures fast enough.
+
+        Args:
+            speedup: How many times as fast the model must be.
+            choose: Gives the best cut for a predicted share of the time.
+        """
+        target = share = 1 / (_AIM * speedup)
+        low, high, best = 0.0, 1.0, None
+        with progress.if_slow("timing cuts", _TRIES, "cut") as bar:
+            for _ in range(_TRIES):
+                found = self._speedup(keep := choose(share))
+                if found >= speedup:
+                    low, best = share, keep
+                    if found <= _CLOSE * speedup:
+                        break
+                else:
+                    high = share
+                # As if the time saved were in step with the predicted one.
+                guess = 1 - (1 - share) * (1 - target) / max(1 - 1 / found, 1e-3)
+                margin = (high - low) / 10 if best is not None and high < 1 else 0.005
+                share = (
+                    guess if low + margin < guess < high - margin else (low + high) / 2
+                )
+                bar.advance()
+        return choose(0) if best is None else best
+
+    def _speedup(self, keep: Keep) -> float:
+        """How many times as fast a cut is. Its weights do not matter for that."""
+        key = np.array([keep[group.ids].sum() for group in self._groups]).tobytes()
+        if key not in self._speedups:
+            run = self._runtime.runner(shrink.copy(self._structure, keep), self._sample)
+            full, narrow = runtimes.take_turns([self._full, run], _ROUNDS, _SECONDS).T
+            self._speedups[key] = float(np.median(full / narrow))
+        return self._speedups[key]

@@ -1,0 +1,93 @@
+"""`tf.distribute` strategies by name."""
+
+import contextlib
+import functools
+import json
+import os
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from unitprune import checks
+from unitprune.graph.team import ALONE, Team
+
+Choice: TypeAlias = str | tf.distribute.Strategy | None
+_NAMES = ("mirrored", "mirrored:N", "multi_worker")
+
+
+def find_strategy(choice: Choice) -> tf.distribute.Strategy:
+    """The strategy that a name stands for. It is made once, before any other tensor."""
+    if choice is None or isinstance(choice, tf.distribute.Strategy):
+        return choice or tf.distribute.get_strategy()
+    name, _, count = str(choice).lower().partition(":")
+    if name not in _NAMES or (
+        count and not (name == "mirrored" and count.isdigit() and int(count))
+    ):
+        raise ValueError(checks.unknown("strategy", choice, _NAMES))
+    try:
+        return _make(name, int(count or 0))
+    except RuntimeError as error:
+        raise ValueError(
+            f"The strategy {choice!r} must be made before TensorFlow computes "
+            f"anything. Run the experiment in a process of its own. ({error})"
+        ) from None
+
+
+@functools.cache
+def _make(name: str, cpus: int) -> tf.distribute.Strategy:
+    if name == "multi_worker":
+        _require_cluster()
+        return tf.distribute.MultiWorkerMirroredStrategy()
+    if not cpus:
+        return tf.distribute.MirroredStrategy()
+    logical = [tf.config.LogicalDeviceConfiguration()] * cpus
+    tf.config.set_logical_device_configuration(
+        tf.config.list_physical_devices("CPU")[0], logical
+    )
+    return tf.distribute.MirroredStrategy([f"CPU:{index}" for index in range(cpus)])
+
+
+def _require_cluster() -> None:
+    with contextlib.suppress(IndexError, KeyError, TypeError, ValueError):
+        config: Any = json.loads(os.environ["TF_CONFIG"])
+        if config["cluster"][config["task"]["type"]][config["task"]["index"]]:
+            return
+    raise ValueError(
+        "The strategy 'multi_worker' needs the variable TF_CONFIG, such as "
+        '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", '
+        '"index": 0}}, with each machine\'s own index.'
+    )
+
+
+def local_replicas(strategy: tf.distribute.Strategy) -> int:
+    """The number of replicas in this process."""
+    return (
+        len(strategy.extended.worker_devices)
+        if strategy.num_replicas_in_sync > 1
+        else 1
+    )
+
+
+@functools.cache
+def team_of(strategy: tf.distribute.Strategy) -> Team:
+    """The processes of a strategy."""
+    local = local_replicas(strategy)
+    if (size := strategy.num_replicas_in_sync // local) == 1:
+        return ALONE
+    numbers = strategy.experimental_distribute_values_from_function(
+        lambda context: tf.constant(context.replica_id_in_sync_group)
+    )
+
+    def total(values: np.ndarray) -> np.ndarray:
+        mine = np.asarray(values, np.float64)
+        parts = strategy.experimental_distribute_values_from_function(
+            lambda context: tf.constant(
+                mine * (context.replica_id_in_sync_group % local == 0)
+            )
+        )
+        return strategy.reduce("sum", parts, axis=None).numpy()
+
+    return Team(
+        int(strategy.experimental_local_results(numbers)[0]) // local, size, total
+    )

@@ -1,0 +1,138 @@
+"""Trains a narrow copy in place of a masked model, wherever that is faster."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from unitprune.graph import backend, costs, rebuild, shrink
+from unitprune.graph.structure import Structure
+from unitprune.methods import masks, optimizers
+from unitprune.training.hooks import Hook, Logs
+
+# A new copy needs a new trace, so it must save this share, and these MACs a batch.
+_MOST_LEFT, _LEAST_SAVED = 0.8, 5e7
+
+
+class Narrowing(Hook):
+    """The masked model stays the one that is scored, logged and saved.
+
+    Hooks call `catch_up` before they look at it. Which units the copy has depends
+    only on the masks so far, and is saved, so a resumed run computes the same.
+
+    Args:
+        structure: The masked model, compiled.
+        batch_size: That of training.
+        use: Makes the loop train another model.
+    """
+
+    def __init__(
+        self, structure: Structure, batch_size: int, use: Callable[[keras.Model], None]
+    ) -> None:
+        super().__init__()
+        self._structure, self._batch_size, self._use = structure, batch_size, use
+        self._trained = structure.keep_all()
+        self._copy: keras.Model | None = None
+        self._twins: dict[int, keras.Variable] = {}
+        self._copy_is_newer, self._model_is_newer = False, True
+
+    def get_state(self) -> dict[str, Any]:
+        return {"trained_units": self._trained}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self._trained = np.asarray(state["trained_units"], bool)
+
+    def bring_back(self, changes: bool = False) -> None:
+        """Updates the masked model. With `changes`, the caller will then alter it."""
+        self._model_is_newer |= changes
+        if self._copy_is_newer:
+            self._copy_is_newer = False
+            for owner, full, narrow in self._pairs():
+                value = keras.ops.convert_to_numpy(narrow)
+                if value.shape != tuple(full.shape):
+                    whole = keras.ops.convert_to_numpy(full)
+                    whole[self._places(owner)], value = value, whole
+                full.assign(value)
+
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        if self._model_is_newer:
+            self._model_is_newer = False
+            self._hand_over()
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        self._copy_is_newer = self._copy is not None
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        self.bring_back()
+
+    def _hand_over(self) -> None:
+        structure, keep = self._structure, masks.current(self._structure)
+        before, after = (costs.macs(structure, each) for each in (self._trained, keep))
+        if (
+            after <= _MOST_LEFT * before
+            and (before - after) * self._batch_size >= _LEAST_SAVED
+        ):
+            self._trained, self._copy = keep, None
+        if self._trained.all():
+            return
+        if self._copy is None:
+            self._build()
+        for owner, full, narrow in self._pairs():
+            value = keras.ops.convert_to_numpy(full)
+            narrow.assign(
+                value if full.shape == narrow.shape else value[self._places(owner)]
+            )
+        for mask in masks.masks(structure.model):
+            twin = self._twins[id(mask.variable)].constraint
+            for axis, live in mask.live.items():
+                twin.set_units(axis, live[self._places(mask.variable)[axis].ravel()])
+
+    def _build(self) -> None:
+        model, narrow = (
+            self._structure.model,
+            shrink.copy(self._structure, self._trained),
+        )
+        self._copy, self._twins = (
+            narrow.model,
+            rebuild.twin_variables(self._structure, narrow),
+        )
+        trained = optimizers.variables_of(model.optimizer)
+        with backend.scope(model):
+            optimizer = optimizers.like(model.optimizer)
+            optimizer.build([self._twins[id(weight)] for weight in trained])
+            narrow.model.compile(optimizer, jit_compile=False, auto_scale_loss=False)
+        parts = (
+            (self._twins[id(m.variable)], x) for m in masks.masks(model) for x in m.live
+        )
+        masks.prepare(narrow.model, parts)
+        self._use(narrow.model)
+
+    def _places(self, weight: keras.Variable) -> tuple[np.ndarray, ...]:
+        """The indices of a weight's part that the copy has."""
+        axes = zip(weight.shape, self._structure.weights[id(weight)].axes, strict=True)
+        return np.ix_(
+            *(
+                np.arange(n) if ids is None else np.flatnonzero(self._trained[ids])
+                for n, ids in axes
+            )
+        )
+
+    def _pairs(self) -> Iterator[tuple[Any, keras.Variable, keras.Variable]]:
+        """Each variable, the optimizer's too: its weight, itself and its twin."""
+        model, copy = self._structure.model, self._copy
+        if copy is None:
+            return
+        full, narrow = (
+            optimizers.Slots(model.optimizer),
+            optimizers.Slots(copy.optimizer),
+        )
+        for variable in model.variables:
+            if (twin := self._twins.get(id(variable))) is not None:
+                yield variable, variable, twin
+                for kind, slot in full.of(variable).items():
+                    yield variable, slot, narrow.of(twin)[kind]
+        for pair in zip(
+            full.others(model.optimizer), narrow.others(copy.optimizer), strict=True
+        ):
+            yield None, *pair

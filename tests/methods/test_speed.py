@@ -1,0 +1,96 @@
+"""The search for a speed-up, on a made-up machine whose times are known."""
+
+import keras
+import numpy as np
+import pytest
+
+import unitprune
+from tests import zoo
+from unitprune.graph import groups
+from unitprune.graph.examples import Chunk
+from unitprune.methods import runtimes
+
+
+def seconds(variables):
+    """Each call costs 300, and a weight 1, or 5 in a kernel that reads 40 inputs."""
+    return 300 + sum(
+        np.prod(v.shape) * (5 if v.shape[0] == 40 else 1)
+        for v in variables
+        if len(v.shape) > 1
+    )
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    monkeypatch.setattr(
+        runtimes.Runtime,
+        "runners",
+        lambda self, jobs: [seconds(job.variables) for job in jobs],
+    )
+    monkeypatch.setattr(
+        runtimes, "take_turns", lambda times, *_: np.array([times], float)
+    )
+
+
+def two_branches():
+    inputs = keras.Input((40,))
+    slow = keras.layers.Dense(48, "tanh", name="slow")(inputs)
+    fast = keras.layers.Dense(48, "tanh", name="fast")(
+        keras.ops.pad(inputs, ((0, 0), (0, 1)))
+    )
+    return zoo.head(inputs, keras.layers.Concatenate()([slow, fast]))
+
+
+def test_the_cut_is_just_fast_enough_and_comes_from_the_slow_layer(machine):
+    model = two_branches()
+
+    result = unitprune.prune(model, zoo.batch(model, 400)[0], speedup=1.5, round_to=2)
+
+    assert 1.5 <= seconds(model.weights) / seconds(result.model.weights) <= 1.5 * 1.07
+    assert (
+        result.model.get_layer("slow").units < 32 < result.model.get_layer("fast").units
+    )
+
+
+def test_an_unreachable_speedup_says_what_can_be_reached(machine):
+    model = two_branches()
+    most = seconds(model.weights) / (300 + 8 * (200 + 41 + 6))
+
+    with pytest.raises(
+        ValueError, match=f"the most is about {int(100 * most) / 100:g} in keras"
+    ):
+        unitprune.prune(model, zoo.batch(model, 40)[0], speedup=9)
+    with pytest.raises(ValueError, match="more than 1"):
+        unitprune.prune(model, zoo.batch(model, 40)[0], speedup=0.5)
+
+
+@pytest.mark.parametrize(
+    "name", ["attention", "recurrent", "inverted_residual", "sliced", "video"]
+)
+def test_every_kind_of_layer_can_be_timed(name):
+    from unitprune.methods.speed import SpeedBudget
+
+    structure, _ = groups.open_model(zoo.MODELS[name](), None)
+    free, sample = (
+        [g for g in structure.groups if g.maskable],
+        Chunk([zoo.batch(structure.model)[0]], None),
+    )
+    budget = SpeedBudget(
+        structure, free, runtimes.Runtime("keras", 3), sample, 3, structure
+    )
+    full = np.array([group.width for group in free])
+
+    for index, widths in enumerate(budget.widths):
+        narrower = np.where(np.arange(len(free)) == index, widths[0], full)
+        change = budget.cost.change(full, index, widths[:1] - full[index])
+        assert change == pytest.approx(budget.cost(narrower) - budget.cost(full))
+
+
+@pytest.mark.parametrize(("name", "error"), [("litert", 1e-4), ("litert_int8", 0.2)])
+def test_litert_runs_the_model_itself(name, error):
+    structure, _ = groups.open_model(zoo.MODELS["residual"](), None)
+    x = zoo.batch(structure.model, 4)[0]
+
+    (found,) = runtimes.Runtime(name, 4).runner(structure, Chunk([x], None))().values()
+
+    np.testing.assert_allclose(found, zoo.predict(structure.model, x), atol=error)

@@ -1,0 +1,34 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests import zoo
+from unitprune.training import kernels
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"scale": False, "center": False}, {"trainable": False}]
+)
+def test_the_fused_kernel_computes_what_keras_does(options):
+    def step(fused):
+        keras.utils.set_random_seed(0)
+        norm = keras.layers.BatchNormalization(momentum=0.5, **options)
+        model = zoo.randomized(zoo.chain((2, 3, 2), zoo.conv(4), norm, zoo.conv(1)))
+
+        def run():
+            with tf.GradientTape() as tape:
+                y = model(zoo.batch(model, 2)[0], training=True)
+                loss = tf.reduce_sum(y**2)
+            return [y, *tape.gradient(loss, model.trainable_weights)]
+
+        with kernels.fastest(model if fused else keras.Sequential()):
+            trace = tf.function(run, autograph=False).get_concrete_function()
+        assert fused == any(
+            op.type == "FusedBatchNormV3" for op in trace.graph.get_operations()
+        )
+        assert "call" not in vars(norm)
+        return [*trace(), *model.get_weights()]
+
+    for ours, theirs in zip(step(True), step(False), strict=True):
+        np.testing.assert_allclose(ours, theirs, 1e-3, 1e-4)
