@@ -3,7 +3,6 @@
 import argparse
 import pathlib
 import tempfile
-import time
 from collections.abc import Callable
 
 import keras
@@ -12,6 +11,7 @@ import numpy as np
 import unitprune
 from tests import zoo
 from unitprune.graph import costs, groups
+from unitprune.methods import runtimes
 
 FAMILIES = """VGG16 ResNet50 ResNet50V2 DenseNet121 InceptionV3 InceptionResNetV2
     Xception MobileNet MobileNetV2 MobileNetV3Small EfficientNetB0 EfficientNetV2B0
@@ -78,15 +78,8 @@ def family(name: str) -> None:
     )
 
 
-def seconds(job: Callable[[], object]) -> float:
-    """How long one call takes."""
-    start = time.perf_counter()
-    job()
-    return time.perf_counter() - start
-
-
-def speed(model: keras.Model) -> tuple[float, float]:
-    """The seconds of `analyze` and `remove_units`, and of a clone with one call."""
+def jobs(model: keras.Model) -> tuple[Callable[[], None], Callable[[], None]]:
+    """`analyze` with `remove_units`, and a clone with one call."""
     units, x = quarter(model), zoo.batch(model, 1)[0]
 
     def ours() -> None:
@@ -98,7 +91,12 @@ def speed(model: keras.Model) -> tuple[float, float]:
         copy.set_weights(model.get_weights())
         copy(x)
 
-    return tuple(np.median([[seconds(ours), seconds(clone)] for _ in range(3)], axis=0))
+    return ours, clone
+
+
+def speed(model: keras.Model) -> tuple[float, float]:
+    """The median seconds of those two, in turns."""
+    return tuple(np.median(runtimes.take_turns(jobs(model), 3, 0), axis=0))
 
 
 def chain(layers: int) -> keras.Model:

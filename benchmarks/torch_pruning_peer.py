@@ -8,7 +8,7 @@ import torch_pruning
 from torch.nn import functional
 
 from unitprune.graph import groups
-from unitprune.graph.network import Node
+from unitprune.graph.steps import Node
 from unitprune.graph.structure import Structure
 
 _BATCH = 50

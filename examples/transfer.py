@@ -1,24 +1,23 @@
-"""Trains a MobileNet transfer model: python transfer.py PHOTOS model.keras
+"""Trains a MobileNet transfer model: python transfer.py PHOTOS model.keras [WEIGHTS]
 
-PHOTOS has a folder for each class. This needs `pip install '.[hub]'`.
+PHOTOS has a folder for each class. Without a file of WEIGHTS, Keras downloads them.
 """
 
 import sys
 
 import keras
-import keras_hub
 
 SIZE = 128
-photos, output = sys.argv[1:]
+photos, output, weights, *_ = *sys.argv[1:], "imagenet"
 data = keras.utils.image_dataset_from_directory(photos, image_size=(SIZE, SIZE), seed=0)
 
-base = keras_hub.models.Backbone.from_preset(
-    "hf://timm/mobilenetv3_small_100.lamb_in1k"
+base = keras.applications.MobileNetV2(
+    (SIZE, SIZE, 3), include_top=False, weights=weights
 )
 base.trainable = False
 inputs = keras.Input((SIZE, SIZE, 3))
 x = keras.layers.RandomFlip("horizontal")(inputs)
-x = keras.layers.Rescaling(1 / 58, offset=-2)(x)
+x = keras.layers.Rescaling(1 / 127.5, offset=-1)(x)
 x = keras.layers.GlobalAveragePooling2D()(base(x, training=False))
 model = keras.Model(inputs, keras.layers.Dense(len(data.class_names), "softmax")(x))
 

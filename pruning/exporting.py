@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib.util
+import inspect
 import io
 import pathlib
 import shutil
@@ -15,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from unitprune import checks, files
-from unitprune.graph import groups, litert, sampling, shrink, tolerance
+from unitprune.graph import groups, litert, parts, sampling, shrink, tolerance
 from unitprune.graph.examples import Chunk, Examples
 from unitprune.graph.signature import graph_ends, has_graph
 from unitprune.methods import distance, runtimes, sanity
@@ -215,6 +216,7 @@ def _write(
     model: keras.Model, path: pathlib.Path, kind: _Format, sample: Chunk, int8: bool
 ) -> list[str]:
     """Runs the exporter, and returns the names of the inputs."""
+    model = _at_inference(model)
     declared = graph_ends(model)[0]
     specs = [
         tf.TensorSpec(
@@ -252,6 +254,22 @@ def _write(
         )
         path.write_bytes(content)
     return names
+
+
+def _at_inference(model: keras.Model) -> keras.Model:
+    """The exporters pass no `training`, and Keras's random layers then augment."""
+    calls = (inspect.signature(layer.call).parameters for _, layer in parts.walk(model))
+    if not any(
+        "training" in each and each["training"].default is True for each in calls
+    ):
+        return model
+    inputs = keras.tree.map_structure(
+        lambda x: keras.Input(batch_shape=x.shape, dtype=x.dtype, name=x.name),
+        graph_ends(model)[0],
+    )
+    return keras.Model(
+        inputs, model(inputs, training=False), name=f"{model.name}_export"
+    )
 
 
 def _difference(

@@ -97,3 +97,14 @@ def test_the_files_own_metric_is_measured(tmp_path):
 
     assert done.metrics == (0.75, 0.75)
     assert "Its accuracy is 0.75" in str(done)
+
+
+@pytest.mark.parametrize("name", ["model.tflite", "model.onnx", "saved"])
+def test_augmentation_stays_out_of_the_file(tmp_path, name):
+    first = keras.layers.RandomFlip(), keras.layers.Rescaling(0.5)
+    model = zoo.chain((4, 4, 3), *first, keras.layers.Flatten(), keras.layers.Dense(3))
+
+    assert (
+        exporting.export(model, tmp_path / name, data=zoo.batch(model)[0]).difference
+        < 1e-5
+    )

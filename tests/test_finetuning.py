@@ -40,10 +40,8 @@ def test_the_result_moves_towards_the_full_model(last, labelled):
         validation_data=(x, y),
     )
 
-    old, new = (
-        np.square(zoo.predict(r.model, x) - zoo.predict(model, x)).mean()
-        for r in (result, tuned)
-    )
+    gaps = (zoo.predict(r.model, x) - zoo.predict(model, x) for r in (result, tuned))
+    old, new = (gap.var(axis=1).mean() for gap in gaps)  # Logits may shift together.
     assert new < 0.5 * old
     assert tuned.report.after.metric == pytest.approx(
         np.mean(zoo.predict(tuned.model, x).argmax(1) == y)

@@ -14,7 +14,8 @@ import keras
 import numpy as np
 
 from unitprune import files
-from unitprune.graph.network import Network, Ref
+from unitprune.graph.network import Network
+from unitprune.graph.steps import Ref
 
 _LIBRARIES = tuple(
     sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from unitprune.graph.network import Arguments, Ref
+from unitprune.graph.steps import Arguments, Ref
 
 # From an operation and its arguments to its outputs. Tensors are `Ref`s in both.
 Visitor = Callable[[Any, Arguments], Any]

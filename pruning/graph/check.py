@@ -1,7 +1,8 @@
 """Checks a narrow model against the original, with no use of the slicing code.
 
 The reference runs the original layers, and zeroes the removed activations where
-consumers read them. Both models are compared after every operation.
+consumers read them. Both models are compared after every operation, and go on from the
+same values, so that rounding errors do not grow with depth.
 """
 
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ import numpy as np
 from unitprune.graph import tolerance
 from unitprune.graph.backend import Tensor
 from unitprune.graph.linear import along
-from unitprune.graph.network import Node
+from unitprune.graph.steps import Node
 from unitprune.graph.structure import Keep, Structure
 
 Pair = tuple[Tensor, Tensor]
@@ -77,9 +78,10 @@ class _Comparison:
                 if not self._compare_products(node, xs[0], twin_xs[0]):
                     silent.append(node)
             results, twin_results = self._reference(node, xs), twin(twin_xs)
-            for tensor, *pair in zip(node.outputs, results, twin_results, strict=True):
-                self._compare(node, tensor, *pair)
-            values.update(zip(twin.outputs, twin_results, strict=True))
+            for tensor, own, *pair in zip(
+                node.outputs, twin.outputs, results, twin_results, strict=True
+            ):
+                values[own] = self._compare(node, tensor, *pair)
             return results
 
         old.run(old.feed(inputs), old.outputs, call)
@@ -162,10 +164,11 @@ class _Comparison:
             tensor, keras.ops.take(kept, spread, units.axis), xs[0]
         )
 
-    def _compare(self, node: Node, tensor: int, full: Tensor, narrow: Tensor) -> None:
+    def _compare(self, node: Node, tensor: int, full: Tensor, narrow: Tensor) -> Tensor:
+        """Returns the reference's value, for the narrow model to go on from."""
         network = self._wide.network
         if full is None or network.specs[tensor].dtype not in tolerance.LIMITS:
-            return
+            return narrow
         expected, units = np.asarray(full), self._wide.units.get(tensor)
         if units is not None:
             expected = expected.compress(self._keep[units.ids], units.axis)
@@ -183,3 +186,4 @@ class _Comparison:
                 "The layer's rule is wrong, or it is random, or its config loses some "
                 "state."
             )
+        return network.remask(tensor, keras.ops.convert_to_tensor(expected), narrow)

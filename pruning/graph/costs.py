@@ -9,7 +9,7 @@ import numpy as np
 
 from unitprune.graph.flow import Cost, Role
 from unitprune.graph.linear import Ids
-from unitprune.graph.network import Node
+from unitprune.graph.steps import Node
 from unitprune.graph.structure import Group, Keep, Structure
 
 

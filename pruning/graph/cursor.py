@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from unitprune.graph.backend import Tensor
-from unitprune.graph.network import Network, Node
+from unitprune.graph.network import Network
+from unitprune.graph.steps import Node
 
 
 class Cursor:

@@ -8,7 +8,8 @@ import numpy as np
 
 from unitprune.graph import sequences, tolerance
 from unitprune.graph.backend import Tensor
-from unitprune.graph.network import Network, Node, Scope, Step, Whole, refs
+from unitprune.graph.network import Network
+from unitprune.graph.steps import Node, Scope, Step, Whole, refs
 
 
 def first_unfaithful(network: Network, probe: Sequence[np.ndarray]) -> Any:

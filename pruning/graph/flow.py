@@ -11,7 +11,8 @@ import numpy as np
 
 from unitprune.graph.backend import Tensor
 from unitprune.graph.linear import Ids, Linear, View
-from unitprune.graph.network import Arguments, Network, Node, Ref
+from unitprune.graph.network import Network
+from unitprune.graph.steps import Arguments, Node, Ref
 
 # From some unit ids to True for those that stay.
 Live = Callable[[Ids], np.ndarray]

@@ -14,7 +14,8 @@ from unitprune.graph import parts, rules, trace
 from unitprune.graph.examples import Examples
 from unitprune.graph.flow import Cost, Facts, Flow, Ledger, Role, Units
 from unitprune.graph.linear import Ids, Linear
-from unitprune.graph.network import Network, Node, Ref
+from unitprune.graph.network import Network
+from unitprune.graph.steps import Node, Ref
 from unitprune.graph.structure import Group, Structure
 
 

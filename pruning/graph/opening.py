@@ -12,7 +12,7 @@ import numpy as np
 
 from unitprune import checks
 from unitprune.graph import calls, hub, parts
-from unitprune.graph.network import Arguments, Ref, fill
+from unitprune.graph.steps import Arguments, Ref, fill
 
 # `call` may compute with the batch size, so it gets one that can be found again.
 _BATCH = 101

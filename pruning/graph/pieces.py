@@ -10,7 +10,7 @@ import keras
 
 from unitprune.graph import parts, sequences
 from unitprune.graph.backend import Tensor
-from unitprune.graph.network import Piece
+from unitprune.graph.steps import Piece
 
 _layers = keras.layers
 ATTENTION = (_layers.MultiHeadAttention, _layers.GroupQueryAttention)

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from unitprune import files
-from unitprune.graph.network import Node
 from unitprune.graph.plan import Plan
+from unitprune.graph.steps import Node
 from unitprune.graph.structure import Keep, Structure
 
 # Among a plan's places, layers that gain a bias have names that start with this.

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from unitprune.graph import backend, parts
-from unitprune.graph.network import Arguments, Node, Scope, Step, Whole, fill, refs
+from unitprune.graph.steps import Arguments, Node, Scope, Step, Whole, fill, refs
 from unitprune.graph.structure import Keep, Structure
 
 _LIVE_SETTINGS = ("activation", "_initializer", "_regularizer", "_constraint")

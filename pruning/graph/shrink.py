@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from unitprune.graph import check, groups, rebuild, trace
 from unitprune.graph.examples import Examples
-from unitprune.graph.network import Node
+from unitprune.graph.steps import Node
 from unitprune.graph.structure import Keep, Structure
 
 

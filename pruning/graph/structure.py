@@ -12,7 +12,8 @@ from unitprune import checks
 from unitprune.graph.backend import Tensor
 from unitprune.graph.flow import Facts, Role, Units, Weight
 from unitprune.graph.linear import Ids, Linear
-from unitprune.graph.network import Network, Node
+from unitprune.graph.network import Network
+from unitprune.graph.steps import Node
 
 # One bool for each unit id of a network: True for the units that stay.
 Keep = np.ndarray

@@ -9,10 +9,12 @@ import keras
 
 from unitprune.graph import calls, faithful, opening, parts, pieces, rules, tolerance
 from unitprune.graph.examples import Examples
-from unitprune.graph.network import (
+from unitprune.graph.network import Network
+from unitprune.graph.opening import CannotOpen, Opened
+from unitprune.graph.signature import graph_ends, has_graph
+from unitprune.graph.steps import (
     Arguments,
     Entry,
-    Network,
     Node,
     Ref,
     Scope,
@@ -21,8 +23,6 @@ from unitprune.graph.network import (
     fill,
     refs,
 )
-from unitprune.graph.opening import CannotOpen, Opened
-from unitprune.graph.signature import graph_ends, has_graph
 
 Shape = tuple[int, ...]
 Path = tuple[str, ...]

@@ -10,7 +10,7 @@ from unitprune.graph.backend import Tensor
 from unitprune.graph.examples import Examples
 from unitprune.graph.flow import Role
 from unitprune.graph.linear import along
-from unitprune.graph.network import Node
+from unitprune.graph.steps import Node
 from unitprune.graph.structure import Group, Keep, Structure
 from unitprune.methods import masks
 

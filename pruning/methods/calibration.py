@@ -8,7 +8,7 @@ import numpy as np
 from unitprune import progress
 from unitprune.graph.cursor import Cursor
 from unitprune.graph.examples import Examples
-from unitprune.graph.network import Node
+from unitprune.graph.steps import Node
 from unitprune.graph.structure import Group, Structure
 from unitprune.methods import distance, refit
 from unitprune.methods.covariance import Covariance

@@ -13,7 +13,7 @@ from unitprune.graph import backend
 from unitprune.graph.backend import Tensor
 from unitprune.graph.cursor import Cursor
 from unitprune.graph.examples import Examples
-from unitprune.graph.network import Node
+from unitprune.graph.steps import Node
 from unitprune.graph.structure import Structure
 from unitprune.graph.team import Team
 from unitprune.methods.design import MOST_COLUMNS, Design, Folded, pick_places

@@ -8,7 +8,7 @@ import numpy as np
 from unitprune.graph.backend import Tensor
 from unitprune.graph.cursor import Cursor
 from unitprune.graph.linear import Picks
-from unitprune.graph.network import Node
+from unitprune.graph.steps import Node
 from unitprune.graph.structure import Structure
 from unitprune.methods.distance import as_array
 

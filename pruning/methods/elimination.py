@@ -7,12 +7,13 @@ the others take over what they can predict of it, and all are scored again.
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import scipy.linalg
 
-from unitprune.graph.network import Node
+from unitprune.graph.steps import Node
 from unitprune.graph.structure import Group, Structure
 from unitprune.methods.covariance import Covariance
 
@@ -89,9 +90,12 @@ def _problem(group: Group, covariance: Covariance, weights: np.ndarray) -> _Prob
     own = np.flatnonzero(group.holds(ids))
     own = own[np.argsort(ids[own], kind="stable")]
     damped = covariance.damped(np.concatenate([own, np.flatnonzero(~group.holds(ids))]))
-    inverse = scipy.linalg.inv(
-        damped.T, overwrite_a=True, check_finite=False, assume_a="pos"
-    ).T
+    with warnings.catch_warnings():
+        # Columns of very different sizes look ill-conditioned, but each has its ridge.
+        warnings.simplefilter("ignore", scipy.linalg.LinAlgWarning)
+        inverse = scipy.linalg.inv(
+            damped.T, overwrite_a=True, check_finite=False, assume_a="pos"
+        ).T
     weights = weights[own]
     if weights.shape[1] > 2 * len(own):
         # Costs depend on the weights only through this product.

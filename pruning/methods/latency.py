@@ -11,13 +11,13 @@ import numpy as np
 from unitprune import progress
 from unitprune.graph import costs, rebuild
 from unitprune.graph.flow import Role
-from unitprune.graph.network import Node, Piece
+from unitprune.graph.steps import Node, Piece
 from unitprune.graph.structure import Group, Keep, Structure
 from unitprune.methods import runtimes
 from unitprune.methods.runtimes import Job, Runtime
 
 # A group with this few widths is timed at them all, as kernels favour some sizes.
-_ALL_WIDTHS, _SOME_WIDTHS, _LITERT_WIDTHS = 8, 3, 2
+_ALL_WIDTHS, _SOME_WIDTHS, _LITERT_WIDTHS = 12, 4, 3
 _ROUNDS, _SECONDS = 5, 1.0
 _JOBS_AT_ONCE = 200
 
@@ -43,10 +43,12 @@ class _Block:
     nodes: list[Node]
     sides: list[_Side]
     seconds: float = 0
+    # How far the savings of its two sides overlap. At 1, their ratios multiply.
+    overlap: float = 1
 
 
 class LatencyCost:
-    """Each block's time at full width, times a measured ratio for each of its sides.
+    """Each block's time at full width, less what each of its sides was seen to save.
 
     Args:
         structure: The model's structure.
@@ -147,6 +149,8 @@ class LatencyCost:
         keys, wanted = {}, {}
         for block in self._blocks:
             cuts = [[(1.0, whole)], *(list(self._trials(side)) for side in block.sides)]
+            if len(block.sides) == 2:  # Both at their narrowest.
+                cuts[0].append((0, cuts[1][0][1] & cuts[2][0][1]))
             keys[block] = [
                 [(x, self._key(block, k), k) for x, k in each] for each in cuts
             ]
@@ -160,7 +164,7 @@ class LatencyCost:
             macs = costs.node_macs(structure, block.nodes[0], keep) or 0
             return max(times.get(key, rate * macs), 1e-9)
 
-        for block, ((full,), *sides) in keys.items():
+        for block, ((full, *corner), *sides) in keys.items():
             block.seconds = time(block, *full[1:])
             for side, trials in zip(block.sides, sides, strict=True):
                 side.shares = [*(trial[0] for trial in trials), 1]
@@ -168,6 +172,12 @@ class LatencyCost:
                     *(time(block, *x[1:]) / block.seconds for x in trials),
                     1,
                 ]
+            if corner:
+                first, second = (max(1 - side.ratios[0], 0.05) for side in block.sides)
+                twice = first + second - 1 + time(block, *corner[0][1:]) / block.seconds
+                block.overlap = np.clip(
+                    twice / (first * second), 0, 1 / max(first, second)
+                )
 
     def _time_all(self, wanted: dict[str, tuple[_Block, Keep]]) -> dict[str, float]:
         times, keys = dict[str, float](), list(wanted)
@@ -240,8 +250,11 @@ class LatencyCost:
 
 def _time(block: _Block, widths: np.ndarray, index: int, steps: Any) -> Any:
     """A block's seconds, if one group's width differs from `widths` by `steps`."""
-    seconds: Any = block.seconds
-    for side in block.sides:
-        share = side.fixed + side.per_unit @ widths + side.per_unit[index] * steps
-        seconds = seconds * side.ratio(share)
-    return seconds
+    first, second, *_ = (
+        *(
+            1 - x.ratio(x.fixed + x.per_unit @ widths + x.per_unit[index] * steps)
+            for x in block.sides
+        ),
+        0,
+    )
+    return block.seconds * (1 - first - second + block.overlap * first * second)

@@ -13,7 +13,7 @@ from unitprune.graph import backend
 from unitprune.graph.backend import Tensor
 from unitprune.graph.examples import Examples
 from unitprune.graph.linear import along
-from unitprune.graph.network import Node
+from unitprune.graph.steps import Node
 from unitprune.graph.structure import Group, Structure
 from unitprune.methods import distance
 from unitprune.methods.objective import Objective

@@ -9,7 +9,7 @@ import numpy as np
 from unitprune import checks, progress
 from unitprune.graph import costs, rebuild, shrink
 from unitprune.graph.examples import Chunk, Examples
-from unitprune.graph.network import Node
+from unitprune.graph.steps import Node
 from unitprune.graph.structure import Group, Keep, Structure
 from unitprune.methods import (
     calibration,

@@ -11,7 +11,7 @@ import numpy as np
 import scipy.linalg
 
 from unitprune.graph.backend import Tensor
-from unitprune.graph.network import Node
+from unitprune.graph.steps import Node
 from unitprune.graph.structure import Keep, Structure
 from unitprune.methods.covariance import Covariance
 from unitprune.methods.repair import Repair

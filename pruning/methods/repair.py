@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from unitprune.graph.network import Node
+from unitprune.graph.steps import Node
 from unitprune.graph.structure import Group, Keep, Structure
 from unitprune.methods import biases, masks, optimizers
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from unitprune.graph.examples import Chunk
-from unitprune.graph.network import Node
+from unitprune.graph.steps import Node
 from unitprune.graph.structure import Structure
 from unitprune.methods.distance import Output, as_array
 

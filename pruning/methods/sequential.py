@@ -14,7 +14,8 @@ from unitprune import progress
 from unitprune.graph.backend import Tensor
 from unitprune.graph.cursor import Cursor
 from unitprune.graph.examples import Examples
-from unitprune.graph.network import Network, Node
+from unitprune.graph.network import Network
+from unitprune.graph.steps import Node
 from unitprune.graph.structure import Keep, Structure
 from unitprune.methods import least_squares, norms, tails
 from unitprune.methods.design import MOST_COLUMNS, Design, pick_places

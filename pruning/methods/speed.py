@@ -14,14 +14,18 @@ from unitprune.methods import allocation, runtimes
 from unitprune.methods.latency import LatencyCost
 
 # A result counts from the speed-up that was asked for to this many times that.
-_AIM, _CLOSE = 1.03, 1.07
+_AIM, _CLOSE = 1.02, 1.05
 _TRIES = 7
 _ROUNDS, _SECONDS = 9, 2.0
 
 
-def _fast_multiple(width: int) -> int:
+def _fast_widths(width: int) -> np.ndarray:
     """Kernels work on vectors, so other widths cost as much as the next multiple."""
-    return 16 if width >= 128 else 8 if width >= 32 else 4 if width >= 8 else 1
+    multiples = allocation.allowed_widths(
+        width, 16 if width >= 128 else 8 if width >= 32 else 4
+    )
+    slivers = np.array([1, 2, 4] if width < 128 else [8])
+    return np.union1d(multiples, slivers[slivers < width])
 
 
 class SpeedBudget:
@@ -48,7 +52,9 @@ class SpeedBudget:
         self._structure, self._groups = structure, groups
         self._runtime, self._sample = runtime, sample
         self.widths = [
-            allocation.allowed_widths(g.width, round_to or _fast_multiple(g.width))
+            allocation.allowed_widths(g.width, round_to)
+            if round_to
+            else _fast_widths(g.width)
             for g in groups
         ]
         self._full = runtime.runner(original, sample)

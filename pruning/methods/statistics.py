@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from unitprune.graph.network import Node
+from unitprune.graph.steps import Node
 from unitprune.graph.structure import Group, Keep
 from unitprune.methods import covariance, elimination, masks, refit, repair
 from unitprune.methods.measure import Meter, Moments, Taylor

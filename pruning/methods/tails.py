@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection
 
 from unitprune.graph.flow import Role
-from unitprune.graph.network import Node
+from unitprune.graph.steps import Node
 from unitprune.graph.structure import Structure
 
 _RECTIFIERS = ("relu", "relu6")

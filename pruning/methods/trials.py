@@ -11,7 +11,7 @@ import numpy as np
 from unitprune.graph import backend
 from unitprune.graph.backend import Tensor
 from unitprune.graph.examples import Examples
-from unitprune.graph.network import Node
+from unitprune.graph.steps import Node
 from unitprune.graph.structure import Group, Keep, Structure
 from unitprune.methods import refit, repair, tails
 from unitprune.methods.evaluation import require_finite

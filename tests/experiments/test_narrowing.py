@@ -51,6 +51,7 @@ def test_the_narrow_copy_trains_as_the_masked_model_and_resumes(
     for a, b in zip(ours.get_weights(), theirs.get_weights(), strict=True):
         np.testing.assert_allclose(a, b, atol=1e-4)
     logged = [
-        stand_ins.summaries(tmp_path / x)["test_loss"] for x in ("narrow", "masked")
+        np.array([*stand_ins.summaries(tmp_path / x)["test_loss"].values()])
+        for x in ("narrow", "masked")
     ]
     assert logged[0] == pytest.approx(logged[1], abs=1e-3)

@@ -227,3 +227,16 @@ def test_random_graphs_match_zeroed_consumer_rows(data):
         layer.kernel.assign(layer.kernel.numpy() * live[:, None])
     x = zoo.batch(model)[0]
     np.testing.assert_allclose(zoo.predict(small, x), zoo.predict(model, x), atol=1e-5)
+
+
+def test_rounding_errors_that_a_deep_model_amplifies_are_no_mismatch():
+    chaotic = keras.initializers.RandomNormal(stddev=1.0)
+    hidden = [
+        layers.Dense(33, "tanh", kernel_initializer=chaotic, name=f"d{i}")
+        for i in range(40)
+    ]
+    model = zoo.chain((4,), *hidden, layers.Dense(2))
+
+    small = unitprune.remove_units(model, {layer.name: [0, 7] for layer in hidden})
+
+    assert small.get_layer("d39").kernel.shape == (31, 31)

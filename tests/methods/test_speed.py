@@ -46,7 +46,7 @@ def test_the_cut_is_just_fast_enough_and_comes_from_the_slow_layer(machine):
 
     result = unitprune.prune(model, zoo.batch(model, 400)[0], speedup=1.5, round_to=2)
 
-    assert 1.5 <= seconds(model.weights) / seconds(result.model.weights) <= 1.5 * 1.07
+    assert 1.5 <= seconds(model.weights) / seconds(result.model.weights) <= 1.5 * 1.05
     assert (
         result.model.get_layer("slow").units < 32 < result.model.get_layer("fast").units
     )
@@ -54,12 +54,12 @@ def test_the_cut_is_just_fast_enough_and_comes_from_the_slow_layer(machine):
 
 def test_an_unreachable_speedup_says_what_can_be_reached(machine):
     model = two_branches()
-    most = seconds(model.weights) / (300 + 8 * (200 + 41 + 6))
+    most = seconds(model.weights) / (300 + (200 + 41 + 6))
 
     with pytest.raises(
         ValueError, match=f"the most is about {int(100 * most) / 100:g} in keras"
     ):
-        unitprune.prune(model, zoo.batch(model, 40)[0], speedup=9)
+        unitprune.prune(model, zoo.batch(model, 40)[0], speedup=99)
     with pytest.raises(ValueError, match="more than 1"):
         unitprune.prune(model, zoo.batch(model, 40)[0], speedup=0.5)
 

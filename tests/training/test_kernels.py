@@ -32,3 +32,15 @@ def test_the_fused_kernel_computes_what_keras_does(options):
 
     for ours, theirs in zip(step(True), step(False), strict=True):
         np.testing.assert_allclose(ours, theirs, 1e-3, 1e-4)
+
+
+@pytest.mark.parametrize("options", [{"strides": 2}, {"dilation_rate": 2}])
+def test_a_group_for_each_channel_runs_as_a_depthwise_convolution(options):
+    model = zoo.chain((6, 6, 3), zoo.conv(6, groups=3, **options))
+    x = zoo.batch(model)[0]
+
+    with kernels.fastest(model):
+        trace = tf.function(model).get_concrete_function(tf.constant(x))
+
+    assert any("Depthwise" in op.type for op in trace.graph.get_operations())
+    np.testing.assert_allclose(trace(x), zoo.predict(model, x), atol=1e-5)

@@ -8,9 +8,9 @@ import keras
 from unitprune.graph import pieces
 from unitprune.graph.flow import Flow, Role
 from unitprune.graph.linear import Ids, View
-from unitprune.graph.network import Ref
 from unitprune.graph.rules import dense
 from unitprune.graph.rules.registry import rule
+from unitprune.graph.steps import Ref
 
 
 @rule(pieces.Heads)

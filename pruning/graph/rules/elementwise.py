@@ -8,8 +8,8 @@ import numpy as np
 
 from unitprune.graph.flow import Flow, Live, Role
 from unitprune.graph.linear import Ids
-from unitprune.graph.network import Arguments, Ref
 from unitprune.graph.rules.registry import layers, ops, rule
+from unitprune.graph.steps import Arguments, Ref
 
 _UNARY = """Abs Absolute Arccos Arcsin Arctan Cast Ceil Clip Copy Cos Cosh Erf Exp
     Expm1 Floor Log Log10 Log1p Log2 NanToNum Negative OnesLike Reciprocal Round Rsqrt

@@ -9,9 +9,9 @@ import numpy as np
 from unitprune import checks
 from unitprune.graph.flow import Flow, Live, Role, axes_of
 from unitprune.graph.linear import Ids
-from unitprune.graph.network import Arguments, Ref
 from unitprune.graph.rules import elementwise
 from unitprune.graph.rules.registry import rule
+from unitprune.graph.steps import Arguments, Ref
 
 
 def _count(live: Live, ids: Ids) -> int:

@@ -8,9 +8,9 @@ import numpy as np
 from unitprune.graph import pieces
 from unitprune.graph.flow import Flow, Role
 from unitprune.graph.linear import Ids, View
-from unitprune.graph.network import refs
 from unitprune.graph.rules import activation, dense
 from unitprune.graph.rules.registry import rule
+from unitprune.graph.steps import refs
 
 
 @rule(*pieces.RECURRENT)

@@ -7,9 +7,9 @@ import keras
 import numpy as np
 
 from unitprune.graph.flow import Flow, Role, Units, axes_of
-from unitprune.graph.network import Node
 from unitprune.graph.rules.joining import replaced
 from unitprune.graph.rules.registry import rule
+from unitprune.graph.steps import Node
 
 _PRODUCTS = ("Einsum", "Matmul", "DotProductAttention")
 _MOST_STEPS_TO_PRODUCT = 4

@@ -3,8 +3,8 @@
 from typing import Any
 
 from unitprune.graph.flow import Flow, Role, channel_axis
-from unitprune.graph.network import Entry
 from unitprune.graph.rules.registry import layers, ops, rule
+from unitprune.graph.steps import Entry
 
 
 @rule(

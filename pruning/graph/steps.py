@@ -1,0 +1,153 @@
+"""The steps of a traced model: calls, layers in pieces, and nested models."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import keras
+
+from unitprune.graph import depthwise, parts
+from unitprune.graph.backend import Tensor
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Ref:
+    """Stands for one of the network's tensors among a call's arguments."""
+
+    tensor: int
+
+
+def refs(structure: Any) -> tuple[int, ...]:
+    """The tensors that a nested structure refers to, in order."""
+    return tuple(x.tensor for x in keras.tree.flatten(structure) if isinstance(x, Ref))
+
+
+def fill(structure: Any, values: Iterable[Tensor]) -> Any:
+    """Replaces the references in a nested structure with `values`, in order."""
+    stream = iter(values)
+    return keras.tree.map_structure(
+        lambda x: next(stream) if isinstance(x, Ref) else x, structure
+    )
+
+
+class Entry(keras.Operation):
+    """Hands a tensor to one input of a nested model, cast as Keras would."""
+
+    def __init__(self, dtype: str, name: str) -> None:
+        super().__init__(name=name)
+        self.dtype = dtype
+
+    def call(self, x: Tensor) -> Tensor:
+        same = keras.backend.standardize_dtype(x.dtype) == self.dtype
+        return x if same else keras.ops.cast(x, self.dtype)
+
+    def compute_output_spec(self, x: keras.KerasTensor) -> keras.KerasTensor:
+        return keras.KerasTensor(x.shape, self.dtype)
+
+
+class Piece(keras.Operation):
+    """A part of what one stock layer does."""
+
+    def __init__(self, layer: keras.Layer) -> None:
+        super().__init__(name=layer.name)
+        self.layer = layer
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Node:
+    """One call of a layer or of a `keras.ops` operation.
+
+    Attributes:
+        op: The layer or operation. A shared layer has several nodes.
+        scope: Names of the nested models that it came from, outermost first.
+        arguments: The call's `(args, kwargs)`, with a `Ref` for each tensor.
+        outputs: The tensors that it makes.
+        sides: Tensors that show what goes on inside it, for statistics.
+        host: If it stands for a product deep inside a call, that call.
+    """
+
+    op: Any
+    scope: tuple[str, ...]
+    arguments: Arguments
+    outputs: tuple[int, ...]
+    sides: tuple[int, ...] = ()
+    host: "Node | None" = None
+
+    @property
+    def layer(self) -> Any:
+        """The user's layer: `op`, or the one that `op` is a piece of."""
+        return self.op.layer if isinstance(self.op, Piece) else self.op
+
+    @functools.cached_property
+    def inputs(self) -> tuple[int, ...]:
+        """The tensors that it reads."""
+        return refs(self.arguments)
+
+    @property
+    def path(self) -> str:
+        """Its name, after those of the models around it: `outer/inner`."""
+        return "/".join((*self.scope, self.op.name))
+
+    @functools.cached_property
+    def _fastest(self) -> Any:
+        faster = depthwise.faster_op(self.op)
+        return parts.twin(self.op, convolution_op=faster) if faster else self.op
+
+    def __call__(
+        self, inputs: Sequence[Tensor], as_it_is: bool = False
+    ) -> list[Tensor]:
+        """Runs the call in inference mode, with a faster kernel unless `as_it_is`."""
+        args, kwargs = fill(self.arguments, inputs)
+        if isinstance(self.op, keras.Layer):
+            positional = len(args) > 1 and "training" in (
+                inspect.signature(self.op.call).bind_partial(*args).arguments
+            )
+            if not positional:
+                kwargs = {**kwargs, "training": False}
+        # A stateful layer would remember the call.
+        stateful = getattr(self.op, "stateful", False)
+        with keras.StatelessScope() if stateful else contextlib.nullcontext():
+            return keras.tree.flatten(
+                (self.op if as_it_is else self._fastest)(*args, **kwargs)
+            )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Whole:
+    """One call of a layer that runs as several `steps`, kept so as to rebuild it."""
+
+    op: keras.Layer
+    arguments: Arguments
+    outputs: tuple[int, ...]
+    steps: tuple["Step", ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Scope:
+    """One call of a model or an opened layer, kept so as to rebuild it.
+
+    Attributes:
+        model: The model or layer.
+        declared: Its input layers, in the structure of its inputs.
+        inputs: The network's tensors for those inputs.
+        steps: Its operations and nested models, in order.
+        result: Its outputs in their structure, as `Ref`s.
+        arguments: How the model around it calls it, as in `Node`.
+        opened: If its graph comes from tracing its `call`, the arguments of that.
+    """
+
+    model: keras.Model
+    declared: Any
+    inputs: tuple[int, ...]
+    steps: tuple["Step", ...]
+    result: Any
+    arguments: Arguments
+    opened: Arguments | None
+
+
+Step = Node | Whole | Scope
