@@ -11,6 +11,7 @@ from unitprune.experiments import subject
 from unitprune.graph import planning, shrink
 from unitprune.graph.structure import Structure
 from unitprune.methods import masks, runtimes
+from unitprune.training import narrowing
 from unitprune.training.loop import Loop
 
 STEPS = 5
@@ -34,7 +35,8 @@ def step_ratio(case: subject.Subject, keep: np.ndarray) -> float:
     """How many times as fast the narrow model's step is."""
     masked = shrink.copy(case.structure)
     masks.apply(masked, keep)
-    runners = [stepper(case, x) for x in (masked, shrink.copy(case.structure, keep))]
+    fast = narrowing.fast_widths(masked, keep)
+    runners = [stepper(case, x) for x in (masked, shrink.copy(case.structure, fast))]
     full, narrow = runtimes.take_turns(runners, 8, 0)[1:].T
     return float(np.median(full / narrow))
 

@@ -1,7 +1,7 @@
 # Takes a trained network to 90% unstructured sparsity while it fine-tunes.
-epochs: 10
+epochs: 30
 sparsity: 0.9
-lr: 0.01
+lr: 0.02
 
 training_modifiers:
   - !EpochRangeModifier

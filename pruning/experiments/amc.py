@@ -172,9 +172,9 @@ def _finish(
     narrow = groups.find_groups(trace.trace_like(model, subject.structure.network))
     objective, datasets = subject.meter.objective, subject.datasets
     if refits:
-        refitted = _refitted(env, plan, datasets.sampling.seed)
-        _, accuracy = Evaluator(refitted, objective)(subject.examples["subset_val2"])
-        narrow = refitted if 100 * accuracy >= best.top1 - 1e-6 else narrow
+        other = refitted(env, plan, datasets.sampling.seed)
+        _, accuracy = Evaluator(other, objective)(subject.examples["subset_val2"])
+        narrow = other if 100 * accuracy >= best.top1 - 1e-6 else narrow
     if steps := epochs * datasets.steps_per_epoch:
         batches = datasets.training_batches(0)
         narrow = tuning.distil(
@@ -207,7 +207,8 @@ def _finish(
     return outcome.save(narrow.model, plan)
 
 
-def _refitted(env: AmcEnv, plan: Plan, seed: int) -> Structure:
+def refitted(env: AmcEnv, plan: Plan, seed: int) -> Structure:
+    """A plan's narrow model, with the layer-by-layer refit of `prune()`."""
     bench = env.workbench
     bench.reset()
     keep = planning.keep_of(bench.structure, plan)

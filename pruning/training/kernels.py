@@ -10,6 +10,9 @@ import tensorflow as tf
 
 from unitprune.graph import depthwise, parts
 
+# At widths that this does not divide, oneDNN's batch norm is up to 20 times as slow.
+VECTOR = 8
+
 
 @contextlib.contextmanager
 def fastest(model: keras.Model, synchronised: bool = False) -> Iterator[None]:
@@ -52,14 +55,25 @@ def _call(
         return type(layer).call(layer, inputs, training, mask)
     width, learns = inputs.shape[-1], bool(training and layer.trainable)
     stored = layer.moving_mean, layer.moving_variance
-    outputs, mean, variance, *_ = tf.raw_ops.FusedBatchNormV3(
-        x=inputs,
-        scale=layer.gamma.value if layer.scale else tf.ones(width),
-        offset=layer.beta.value if layer.center else tf.zeros(width),
-        mean=[] if learns else stored[0].value,
-        variance=[] if learns else stored[1].value,
+    extra = -width % VECTOR
+
+    def padded(x: Any) -> tf.Tensor:
+        return tf.pad(x, [(0, 0)] * (len(x.shape) - 1) + [(0, extra)]) if extra else x
+
+    results = tf.raw_ops.FusedBatchNormV3(
+        x=padded(inputs),
+        scale=padded(layer.gamma.value if layer.scale else tf.ones(width)),
+        offset=padded(layer.beta.value if layer.center else tf.zeros(width)),
+        mean=[] if learns else padded(stored[0].value),
+        variance=[] if learns else padded(stored[1].value),
         epsilon=layer.epsilon,
         is_training=learns,
+    )
+    outputs, mean, variance = (
+        tf.slice(x, [0] * len(x.shape), [-1] * (len(x.shape) - 1) + [width])
+        if extra
+        else x
+        for x in results[:3]
     )
     if learns:
         # The kernel reports the sample variance, and Keras keeps the plain one.

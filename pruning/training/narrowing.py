@@ -7,12 +7,22 @@ import keras
 import numpy as np
 
 from unitprune.graph import backend, costs, rebuild, shrink
-from unitprune.graph.structure import Structure
+from unitprune.graph.structure import Keep, Structure
 from unitprune.methods import masks, optimizers
+from unitprune.training import kernels
 from unitprune.training.hooks import Hook, Logs
 
 # A new copy needs a new trace, so it must save this share, and these MACs a batch.
 _MOST_LEFT, _LEAST_SAVED = 0.8, 5e7
+
+
+def fast_widths(structure: Structure, keep: Keep) -> Keep:
+    """`keep`, with enough masked units to give each group a width that trains fast."""
+    wider = keep.copy()
+    for group in structure.cut_groups(keep):
+        missing = -int(keep[group.ids].sum()) % kernels.VECTOR
+        wider[group.start + np.flatnonzero(~keep[group.ids])[:missing]] = True
+    return wider
 
 
 class Narrowing(Hook):
@@ -67,7 +77,8 @@ class Narrowing(Hook):
         self.bring_back()
 
     def _hand_over(self) -> None:
-        structure, keep = self._structure, masks.current(self._structure)
+        structure = self._structure
+        keep = fast_widths(structure, masks.current(structure))
         before, after = (costs.macs(structure, each) for each in (self._trained, keep))
         if (
             after <= _MOST_LEFT * before

@@ -9,7 +9,7 @@ from unitprune.training import loop, narrowing
 
 def run(source, folder, epochs=3):
     return prune_all_layers.prune_and_finetune_model(
-        [("conv_2", 0.5), ("dense_1", 0.1), ("conv_1", 0.75)],
+        [("conv_2", 0.5), ("dense_1", 0.1), ("conv_1", 0.8)],
         source,
         n_finetune=7,
         epochs=epochs,
