@@ -61,7 +61,10 @@ def baselines(case: subject.Subject, density: float) -> None:
         env.step([1 - density])
     model, seconds = env.shrink(), time.perf_counter() - start
     refitted = accuracy(case, amc.refitted(env, env.plan, 8).model)
-    print(f"Equal fractions: {accuracy(case, model)} in {seconds:.0f} s; {refitted} refitted")
+    print(
+        f"Equal fractions: {accuracy(case, model)} in {seconds:.0f} s; {refitted} "
+        "refitted"
+    )
     start = time.perf_counter()
     model = unitprune.prune(
         case.model, case.examples["subset_val"], keep_macs=density

@@ -64,9 +64,7 @@ class Export:
 
 
 def _run_litert(path: pathlib.Path) -> Runner:
-    from ai_edge_litert.interpreter import Interpreter
-
-    runner = Interpreter(model_content=path.read_bytes()).get_signature_runner()
+    runner = litert.interpreter(path.read_bytes()).get_signature_runner()
     return lambda inputs: list(runner(**inputs).values())
 
 

@@ -1,9 +1,46 @@
-"""TensorFlow's converter to LiteRT."""
+"""TensorFlow's converter to LiteRT, and LiteRT's interpreter."""
 
 import contextlib
 import io
+import subprocess
+import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+_TRIAL = """
+import sys, numpy as np
+from ai_edge_litert.interpreter import Interpreter
+interpreter = Interpreter(model_content=sys.stdin.buffer.read())
+for name in interpreter.get_signature_list():
+    run = interpreter.get_signature_runner(name)
+    inputs = run.get_input_details().items()
+    for _ in range(3):
+        run(**{key: np.ones(x["shape"], x["dtype"]) for key, x in inputs})
+"""
+
+
+class Crash(ValueError):
+    """LiteRT's native code dies on a model."""
+
+
+def interpreter(content: bytes) -> Any:
+    """An interpreter for a model, once that has run in a process of its own.
+
+    XNNPACK corrupts the heap on some very narrow int8 models, which would take the
+    caller's process with it.
+    """
+    from ai_edge_litert.interpreter import Interpreter
+
+    trial = subprocess.run(
+        [sys.executable, "-c", _TRIAL], input=content, capture_output=True
+    )
+    if trial.returncode not in (0, 1):  # An ordinary error comes again, below.
+        raise Crash(
+            "LiteRT's interpreter crashes on this model, as it does on some very "
+            "narrow int8 ones. Prune less, or use float."
+        )
+    return Interpreter(model_content=content)
 
 
 def convert(
@@ -19,7 +56,8 @@ def convert(
         converter.optimizations = [tf.lite.Optimize.DEFAULT]
         converter.representative_dataset = representative
     try:
-        with contextlib.redirect_stdout(io.StringIO()):
+        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # About its own use of old interfaces.
             return converter.convert()
     except OSError:
         raise

@@ -91,7 +91,6 @@ def _compiled(job: Job) -> Runner:
 def _converted(jobs: Sequence[Job], int8: bool) -> list[Runner]:
     """One conversion serves all the jobs, since each takes seconds to start."""
     import tensorflow as tf
-    from ai_edge_litert.interpreter import Interpreter
 
     module, signatures, feeds = tf.Module(), {}, {}
     module.tracked = [variable.value for job in jobs for variable in job.variables]
@@ -105,7 +104,7 @@ def _converted(jobs: Sequence[Job], int8: bool) -> list[Runner]:
         content = litert.convert(
             folder, list(feeds), (lambda: iter(feeds.items())) if int8 else None
         )
-    interpreter = Interpreter(model_content=content)
+    interpreter = litert.interpreter(content)
     return [
         functools.partial(interpreter.get_signature_runner(k), **x)
         for k, x in feeds.items()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from unitprune import progress
-from unitprune.graph import shrink
+from unitprune.graph import litert, shrink
 from unitprune.graph.examples import Chunk
 from unitprune.graph.structure import Group, Keep, Structure
 from unitprune.methods import allocation, runtimes
@@ -19,11 +19,13 @@ _TRIES = 7
 _ROUNDS, _SECONDS = 9, 2.0
 
 
-def _fast_widths(width: int) -> np.ndarray:
+def _fast_widths(width: int, runtime: str) -> np.ndarray:
     """Kernels work on vectors, so other widths cost as much as the next multiple."""
     multiples = allocation.allowed_widths(
         width, 16 if width >= 128 else 8 if width >= 32 else 4
     )
+    if runtime != "keras":
+        return multiples
     slivers = np.array([1, 2, 4] if width < 128 else [8])
     return np.union1d(multiples, slivers[slivers < width])
 
@@ -54,7 +56,7 @@ class SpeedBudget:
         self.widths = [
             allocation.allowed_widths(g.width, round_to)
             if round_to
-            else _fast_widths(g.width)
+            else _fast_widths(g.width, runtime.name)
             for g in groups
         ]
         self._full = runtime.runner(original, sample)
@@ -80,14 +82,18 @@ class SpeedBudget:
         keep = self._structure.keep_all()
         for group, widths in zip(self._groups, self.widths, strict=True):
             keep[group.start + widths[0] : group.start + group.width] = False
-        if (most := self._speedup(keep)) < speedup:
-            raise ValueError(
-                f"`speedup={speedup:g}` cannot be reached: the most is about "
-                f"{math.floor(100 * most) / 100:g} in {self._runtime.name} at batch "
-                f"{self._runtime.batch_size}, with all {len(self._groups)} prunable "
-                "group(s) at their narrowest. Ask for less, exclude less, or time a "
-                "larger batch, where fixed costs count for less."
-            )
+        if self._speedup(keep) < speedup:
+            raise self._unreachable(speedup)
+
+    def _unreachable(self, speedup: float) -> ValueError:
+        most = max([1, *filter(math.isfinite, self._speedups.values())])
+        return ValueError(
+            f"`speedup={speedup:g}` cannot be reached: the most is about "
+            f"{math.floor(100 * most) / 100:g} in {self._runtime.name} at batch "
+            f"{self._runtime.batch_size}, with the {len(self._groups)} prunable "
+            "group(s) as narrow as they can run. Ask for less, exclude less, or time a "
+            "larger batch, where fixed costs count for less."
+        )
 
     def search(self, speedup: float, choose: Callable[[float], Keep]) -> Keep:
         """The mildest cut that measures fast enough.
@@ -101,6 +107,9 @@ class SpeedBudget:
         with progress.if_slow("timing cuts", _TRIES, "cut") as bar:
             for _ in range(_TRIES):
                 found = self._speedup(keep := choose(share))
+                if math.isnan(found):
+                    low, share = share, (share + high) / 2
+                    continue
                 if found >= speedup:
                     low, best = share, keep
                     if found <= _CLOSE * speedup:
@@ -114,13 +123,21 @@ class SpeedBudget:
                     guess if low + margin < guess < high - margin else (low + high) / 2
                 )
                 bar.advance()
-        return choose(0) if best is None else best
+        best = choose(0) if best is None else best
+        if not self._speedup(best) >= speedup:
+            raise self._unreachable(speedup)
+        return best
 
     def _speedup(self, keep: Keep) -> float:
-        """How many times as fast a cut is. Its weights do not matter for that."""
+        """How many times as fast a cut is. NaN if the runtime crashes on it."""
         key = np.array([keep[group.ids].sum() for group in self._groups]).tobytes()
         if key not in self._speedups:
-            run = self._runtime.runner(shrink.copy(self._structure, keep), self._sample)
+            try:
+                run = self._runtime.runner(
+                    shrink.copy(self._structure, keep), self._sample
+                )
+            except litert.Crash:
+                return self._speedups.setdefault(key, math.nan)
             full, narrow = runtimes.take_turns([self._full, run], _ROUNDS, _SECONDS).T
             self._speedups[key] = float(np.median(full / narrow))
         return self._speedups[key]

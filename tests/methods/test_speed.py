@@ -6,7 +6,7 @@ import pytest
 
 import unitprune
 from tests import zoo
-from unitprune.graph import groups
+from unitprune.graph import groups, litert
 from unitprune.graph.examples import Chunk
 from unitprune.methods import runtimes
 
@@ -94,3 +94,10 @@ def test_litert_runs_the_model_itself(name, error):
     (found,) = runtimes.Runtime(name, 4).runner(structure, Chunk([x], None))().values()
 
     np.testing.assert_allclose(found, zoo.predict(structure.model, x), atol=error)
+
+
+def test_a_crash_in_litert_is_an_error_and_not_the_end_of_the_process(monkeypatch):
+    monkeypatch.setattr(litert, "_TRIAL", "import os; os.abort()")
+
+    with pytest.raises(ValueError, match="interpreter crashes on this model"):
+        litert.interpreter(b"")
