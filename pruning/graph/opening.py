@@ -146,7 +146,8 @@ def _listing(view: keras.Model) -> Sequence[tuple[Any, Any]]:
     def record(op: Any, arguments: Arguments) -> Any:
         args, kwargs = arguments
         rest = args, {key: x for key, x in kwargs.items() if key != "training"}
-        which = id(op) if getattr(op, "weights", None) else type(op)
+        # A stand-in for a layer is made anew in each trace, on the same variables.
+        which = type(op), list(map(id, getattr(op, "weights", ())))
         found.append(
             (
                 (which, list(map(describe, keras.tree.flatten(rest)))),

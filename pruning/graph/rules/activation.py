@@ -33,6 +33,8 @@ def _name(function: Any) -> str | None:
         return _LAYERS[type(function)]
     library = str(getattr(function, "__module__", "")).partition(".")[0]
     name = getattr(function, "__name__", None)
+    if (library, name) == ("keras_hub", "gelu_approximate"):
+        return "gelu"
     known = library in ("keras", "tensorflow", "jax")
     return name if known and name in (*_ELEMENTWISE, *_MIXING) else None
 
