@@ -104,8 +104,7 @@ def prune_and_finetune_model(
     )
     checks.integers(1, n_units_target=n_units_target)
     checks.non_negative(flop_regularizer=flop_regularizer)
-    team = distribution.team_of(distribution.find_strategy(strategy))
-    with outdirs.claimed(outdir, team) as folder:
+    with outdirs.claimed(outdir, distribution.team_of(strategy)) as folder:
         subject = prepare(
             dataset_name,
             model_dir,

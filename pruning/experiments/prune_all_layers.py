@@ -106,8 +106,7 @@ def prune_and_finetune_model(
     pairs = checks.pairs("pruning_schedule", pruning_schedule, "[('conv_1', 0.5)]")
     for layer, fraction in pairs:
         checks.fractions(**{f"pruning_schedule fraction of {layer}": fraction})
-    team = distribution.team_of(distribution.find_strategy(strategy))
-    with outdirs.claimed(outdir, team) as folder:
+    with outdirs.claimed(outdir, distribution.team_of(strategy)) as folder:
         subject = prepare(
             dataset_name,
             model_dir,

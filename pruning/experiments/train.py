@@ -79,8 +79,7 @@ def train_model(
     checks.optional_integers(1, keep_checkpoints=keep_checkpoints)
     checks.non_negative(lr=lr, lr_decay=lr_decay)
     checks.fractions(momentum=momentum, probe_fraction=probe_fraction)
-    team = distribution.team_of(distribution.find_strategy(strategy))
-    with outdirs.claimed(outdir, team) as folder:
+    with outdirs.claimed(outdir, distribution.team_of(strategy)) as folder:
         subject = prepare(
             dataset_name, None, seed, data_options, model_options, strategy=strategy
         )

@@ -69,9 +69,13 @@ def local_replicas(strategy: tf.distribute.Strategy) -> int:
     )
 
 
+def team_of(choice: Choice) -> Team:
+    """The processes of a strategy, or of the one that a name stands for."""
+    return _team(find_strategy(choice))
+
+
 @functools.cache
-def team_of(strategy: tf.distribute.Strategy) -> Team:
-    """The processes of a strategy."""
+def _team(strategy: tf.distribute.Strategy) -> Team:
     local = local_replicas(strategy)
     if (size := strategy.num_replicas_in_sync // local) == 1:
         return ALONE
