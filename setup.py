@@ -37,6 +37,7 @@ setuptools.setup(
         "pillow>=10.3",
         "pydantic>=2.7",
         "pyyaml>=6.0.1",
+        "regex>=2024.4.16",
         "scikit-learn>=1.4",
         "simpleeval>=1.0",
         "scipy>=1.11",
@@ -48,6 +49,7 @@ setuptools.setup(
         "tqdm>=4.66",
     ],
     extras_require={
+        "cub200": ["opencv-python-headless"],  # TFDS reads its masks with OpenCV.
         "export": EXPORT,
         # keras-hub 0.32 cannot be imported on Keras 3.16.
         "hub": ["keras<3.16", "keras-hub>=0.32", "safetensors"],
@@ -64,6 +66,7 @@ setuptools.setup(
             "pytest-xdist",
             "ruff",
             "types-PyYAML",
+            "types-regex",
         ],
     },
     entry_points={"console_scripts": ["unitprune = unitprune.cli.main:main"]},
