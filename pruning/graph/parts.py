@@ -6,6 +6,16 @@ from typing import Any
 
 import keras
 
+# TensorFlow's index of an object's parts, which it makes again when that is missing.
+_CHECKPOINT_INDEX = (
+    "_self_name_based_restores",
+    "_self_saveable_object_factories",
+    "_self_unconditional_checkpoint_dependencies",
+    "_self_unconditional_deferred_dependencies",
+    "_self_unconditional_dependency_names",
+    "_self_update_uid",
+)
+
 
 def sublayers(layer: Any) -> list[keras.Layer]:
     """The layers that a layer or model holds directly."""
@@ -59,8 +69,8 @@ def duplicate(thing: Any, made: dict[int, Any] | None = None) -> Any:
         made[id(thing)] = twin(thing)
         own = vars(made[id(thing)])
         for name, held in list(own.items()):
-            if name.startswith("_self_") and not isinstance(held, bool):
-                del own[name]  # TensorFlow's index of the original's parts.
+            if name in _CHECKPOINT_INDEX:
+                del own[name]
             else:  # Its earlier calls belong to the original's graph.
                 own[name] = [] if name.endswith("bound_nodes") else again(held)
     elif isinstance(thing, dict):
