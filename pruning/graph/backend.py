@@ -61,6 +61,19 @@ def _jitted(function: Callable[..., Any], variables: Sequence[keras.Variable]) -
     return lambda *arguments: run([v.value for v in variables], *arguments)
 
 
+def scan(step: Callable[[Any, Any], tuple[Any, Any]], start: Any, xs: Any) -> Any:
+    """The stacked outputs of `carry, outputs = step(carry, x)` along the first axis.
+
+    On TensorFlow, `keras.ops.scan` wants outputs that are shaped like the carry.
+    """
+    if keras.backend.backend() != "tensorflow":
+        return keras.ops.scan(step, start, xs)[1]
+    import tensorflow as tf
+
+    _, example = step(start, tf.nest.map_structure(lambda x: x[0], xs))
+    return tf.scan(lambda last, x: step(last[0], x), xs, (start, example))[1]
+
+
 def gradient(function: Callable[[Any], Tensor], at: Any) -> Any:
     """The gradient of a scalar function at a nested structure of tensors."""
     if keras.backend.backend() == "jax":
@@ -73,6 +86,12 @@ def gradient(function: Callable[[Any], Tensor], at: Any) -> Any:
         tape.watch(at)
         value = function(at)
     return tape.gradient(value, at, unconnected_gradients="zero")
+
+
+def dense(x: Tensor) -> Tensor:
+    """A sparse tensor as a dense one. Anything else is returned as it is."""
+    is_sparse = hasattr(x, "indices") and not callable(x.indices)
+    return keras.ops.convert_to_tensor(x, sparse=False) if is_sparse else x
 
 
 def wait(tensors: Any) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import keras
 import numpy as np
 
-from unitprune.graph import tolerance
+from unitprune.graph import parts, tolerance
 from unitprune.graph.backend import Tensor
 from unitprune.graph.linear import along
 from unitprune.graph.steps import Node
@@ -24,7 +24,7 @@ class ShrinkError(ValueError):
 
 
 def check(
-    wide: Structure, narrow: Structure, keep: Keep, probe: Sequence[np.ndarray] | None
+    wide: Structure, narrow: Structure, keep: Keep, probe: Sequence[np.ndarray]
 ) -> None:
     """Raises `ShrinkError` unless `narrow` is `wide` with only the `keep` units.
 
@@ -32,13 +32,12 @@ def check(
         wide: The original model.
         narrow: Its narrow copy.
         keep: The units of `wide` that stay.
-        probe: A few examples for each input. None draws random ones.
+        probe: A few examples for each input.
     """
     comparison = _Comparison(wide, narrow, keep)
-    inputs = tolerance.random_probe(wide.network) if probe is None else probe
-    silent = comparison.run(inputs, shake=False)
+    silent = comparison.run(probe, shake=False)
     # Where dead units have silenced a consumer, a match says nothing about it.
-    if silent and comparison.run(inputs, shake=True) == comparison.consumers:
+    if silent and comparison.run(probe, shake=True) == comparison.consumers:
         names = ", ".join(repr(node.path) for node in silent)
         raise ShrinkError(
             f"Cannot check the narrow model: the output of {names} is constant "
@@ -78,6 +77,8 @@ class _Comparison:
                 if not self._compare_products(node, xs[0], twin_xs[0]):
                     silent.append(node)
             results, twin_results = self._reference(node, xs), twin(twin_xs)
+            if self._is_random(node, xs, results):
+                twin_results = results
             for tensor, own, *pair in zip(
                 node.outputs, twin.outputs, results, twin_results, strict=True
             ):
@@ -86,6 +87,15 @@ class _Comparison:
 
         old.run(old.feed(inputs), old.outputs, call)
         return silent
+
+    def _is_random(self, node: Node, xs: list[Tensor], results: list[Tensor]) -> bool:
+        """Whether a layer of the user's has noise that cannot be fixed, as NumPy's."""
+        if not isinstance(node.op, keras.Layer) or not parts.runs_own_code(node.op):
+            return False
+        if any(tensor in self._wide.units for tensor in node.outputs):
+            return False
+        pairs = zip(results, node(xs), strict=True)
+        return any(tolerance.problem(*pair, self._tolerance) for pair in pairs)
 
     def _kept(self, tensor: int, x: Tensor) -> Tensor:
         units = self._wide.units.get(tensor)

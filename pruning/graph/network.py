@@ -7,9 +7,10 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import keras
+import numpy as np
 
 from unitprune import checks
-from unitprune.graph import backend, sequences
+from unitprune.graph import backend, memory, sequences
 from unitprune.graph.backend import Tensor
 from unitprune.graph.steps import Entry, Node, Scope, refs
 
@@ -34,6 +35,10 @@ class Network:
         reasons: Why each composite layer that was not opened is whole, by its `id`.
         closed: The classes whose graphs proved wrong, each with that reason.
         losses: What the graph lacks of a subclassed model's behaviour in training.
+        fixed_batch: The only batch size that the model itself takes, or None. The
+            network takes any number of examples, and runs them as `Model.predict`
+            would at that size.
+        texts: The examples that gave sequences of tokens their length in `specs`.
     """
 
     root: Scope
@@ -42,6 +47,8 @@ class Network:
     reasons: Mapping[int, str]
     closed: Mapping[type, str]
     losses: tuple[str, ...]
+    fixed_batch: int | None
+    texts: np.ndarray
 
     @property
     def model(self) -> keras.Model:
@@ -66,8 +73,7 @@ class Network:
     @property
     def probe_size(self) -> int:
         """The fewest examples that show a mix-up between them."""
-        fixed = keras.tree.flatten(self.root.declared)[0].batch_shape[0]
-        return fixed if fixed and self.root.opened is None else 2
+        return self.fixed_batch or 2
 
     def rows(self, tensor: int) -> int:
         """How much of a tensor's first axis one example takes: 1, or its time steps."""
@@ -274,10 +280,19 @@ class Network:
         shape = () if self.specs[tensor] is None else self.specs[tensor].shape
         return 4 * math.prod(size or 1 for size in shape) // self.batch_size
 
+    @functools.cached_property
+    def _all_bytes(self) -> list[int]:
+        """The size for one example of each tensor, and of those inside the nodes."""
+        inner = memory.inner_values(self.nodes, self.specs, self.batch_size)
+        outer = map(self.example_bytes, range(len(self.specs)))
+        return [*outer, *(4 * count for count in inner)]
+
     def chunk_size(self, gradients: bool = False) -> int:
-        """How many examples to run at once, so that memory stays bounded."""
-        sizes = list(map(self.example_bytes, range(len(self.specs))))
-        fitting = _TENSOR_BYTES // max(sizes)
+        """How many examples to run at once, so that memory stays bounded.
+
+        It is a multiple of the model's batch size, if that is fixed.
+        """
+        fitting = min(_LARGEST_CHUNK, _TENSOR_BYTES // max(self._all_bytes))
         if gradients:
-            fitting = min(fitting, _TAPE_BYTES // sum(sizes))
-        return max(1, min(_LARGEST_CHUNK, fitting))
+            fitting = min(fitting, _TAPE_BYTES // sum(self._all_bytes))
+        return max(1, fitting // self.batch_size) * self.batch_size

@@ -42,6 +42,12 @@ def own_weights(layer: keras.Layer) -> list[keras.Variable]:
     return [w for w in layer.weights if id(w) not in inner]
 
 
+def states(layer: keras.Layer) -> list[keras.Variable]:
+    """What the stateful recurrent layers in a layer remember. It is in no weights."""
+    recurrent = (x for _, x in walk(layer) if isinstance(x, keras.layers.RNN))
+    return keras.tree.flatten([x.states for x in recurrent if x.stateful and x.built])
+
+
 def twin(layer: Any, kind: type | None = None, **changes: Any) -> Any:
     """A layer that shares all its parts with this one, but for some attributes."""
     other: Any = object.__new__(kind or type(layer))
@@ -63,6 +69,9 @@ def duplicate(thing: Any, made: dict[int, Any] | None = None) -> Any:
         }
         made[id(thing)] = keras.Variable(thing.numpy(), **settings)
         made[id(thing)].regularizer = thing.regularizer
+        # A pruning mask stays with the original. It wraps the user's constraint.
+        constraint = thing.constraint
+        made[id(thing)].constraint = getattr(constraint, "inner", constraint)
     elif isinstance(thing, keras.Function | keras.Sequential):
         made[id(thing)] = keras.models.clone_model(thing, clone_function=again)
     elif isinstance(thing, keras.Layer | keras.Metric | keras.random.SeedGenerator):
@@ -96,6 +105,14 @@ def replace_variable(
 def is_stock(thing: Any) -> bool:
     """Whether a class or function is Keras's own."""
     return str(getattr(thing, "__module__", "")).startswith("keras.")
+
+
+def runs_own_code(layer: keras.Layer) -> bool:
+    """Whether a layer, or one inside it, runs code that is not Keras's."""
+    return any(
+        isinstance(each, keras.layers.Lambda) or not is_stock(stock_class(each))
+        for _, each in walk(layer)
+    )
 
 
 def stock_class(layer: Any) -> type:

@@ -4,6 +4,7 @@ The pieces compute with the layer's own variables, so that the tensors between t
 can be measured. A rebuilt model gets the whole layer again.
 """
 
+import math
 from typing import Any
 
 import keras
@@ -45,6 +46,13 @@ class Heads(Piece):
             (*whole.shape[:-1], heads * size), self.layer.compute_dtype
         )
         return (spec, *scores) if scores else spec
+
+    def inner_values(self, query: Any, value: Any, *args: Any, **_: Any) -> list[int]:
+        """The scores, the masked scores, and their softmax."""
+        heads = projections(self.layer)["query"].kernel.shape[1]
+        axes = self.layer.get_config().get("attention_axes")
+        keys = [value.shape[axis] for axis in axes] if axes else value.shape[1:-1]
+        return [heads * math.prod(x or 1 for x in (*query.shape[:-1], *keys))] * 3
 
 
 def _flat(x: Tensor) -> Tensor:

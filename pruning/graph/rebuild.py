@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from unitprune.graph import backend, parts
+from unitprune.graph import backend, parts, vocabularies
 from unitprune.graph.steps import Arguments, Node, Scope, Step, Whole, fill, refs
 from unitprune.graph.structure import Keep, Structure
 
@@ -169,7 +169,9 @@ class _Builder:
     ) -> keras.KerasTensor:
         shape = list(declared.batch_shape)
         if scope.opened is not None:
-            shape[0] = None
+            is_stateful = bool(parts.states(scope.model))
+            batch = self._structure.network.specs[tensor].shape[0]
+            shape[0] = batch if is_stateful else None
         units = self._structure.units.get(tensor)
         if units is not None and shape[units.axis] is not None:
             shape[units.axis] = int(self._keep[units.ids].sum())
@@ -177,6 +179,8 @@ class _Builder:
             batch_shape=shape,
             dtype=declared.output.dtype,
             sparse=declared.sparse,
+            ragged=declared.ragged,
+            optional=declared.optional,
             name=declared.name,
         )
 
@@ -225,8 +229,11 @@ class _Builder:
                 target.trainable = source.trainable
                 if (first := made.setdefault(id(source), target)) is not target:
                     parts.replace_variable(new, target, first)
-            if isinstance(new, keras.layers.Normalization):
-                new.finalize_state()
+            for source, target in zip(*map(parts.states, (old, new)), strict=True):
+                target.assign(source)
+            for _, each in parts.walk(new):
+                if isinstance(each, keras.layers.Normalization) and each.built:
+                    each.finalize_state()
 
     def _pairs(self, old: keras.Layer, new: keras.Layer) -> Iterator[tuple[Any, Any]]:
         targets = new.weights
@@ -255,7 +262,11 @@ def _copy(old: Any, changes: dict[str, Any]) -> Any:
         return old
     kind: Any = parts.stock_class(old)
     try:
-        return kind.from_config({**_config(kind, old), **changes})
+        new = kind.from_config({**_config(kind, old), **changes})
+        if isinstance(old, keras.Layer):
+            new.name = old.name  # A user's `get_config` may leave it out.
+            vocabularies.transfer(old, new)
+        return new
     except (
         AttributeError,
         KeyError,

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from unitprune.graph import check, groups, rebuild, trace
+from unitprune.graph import check, groups, rebuild, tolerance, trace
 from unitprune.graph.examples import Examples
 from unitprune.graph.steps import Node
 from unitprune.graph.structure import Keep, Structure
@@ -37,8 +37,5 @@ def shrink(
     network = structure.network
     model = rebuild.rebuild(structure, keep, add_biases)
     narrow = groups.find_groups(trace.trace_like(model, network))
-    size = network.probe_size
-    check.check(
-        structure, narrow, keep, examples.first(size).inputs if examples else None
-    )
+    check.check(structure, narrow, keep, tolerance.probe(network, examples))
     return narrow

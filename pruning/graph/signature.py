@@ -32,6 +32,11 @@ def graph_ends(model: Any) -> tuple[Any, Any]:
     shapes = built.get("input_shape") or next(
         iter(built.get("shapes_dict", {}).values()), None
     )
+    if shapes is None and model.weights and not isinstance(model, keras.Sequential):
+        raise ValueError(
+            f"Keras has not noted the input shape of model {model.name!r}. Give it "
+            "one with `model.build(batch_shape)`."
+        )
     if shapes is None:
         raise ValueError(
             f"Model {model.name!r} is not built. Start it with a `keras.Input`, or "

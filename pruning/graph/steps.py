@@ -1,6 +1,5 @@
 """The steps of a traced model: calls, layers in pieces, and nested models."""
 
-import contextlib
 import dataclasses
 import functools
 import inspect
@@ -9,7 +8,7 @@ from typing import Any
 
 import keras
 
-from unitprune.graph import depthwise, parts
+from unitprune.graph import backend, depthwise, fixed_batch, isolation, parts
 from unitprune.graph.backend import Tensor
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -57,6 +56,10 @@ class Piece(keras.Operation):
         super().__init__(name=layer.name)
         self.layer = layer
 
+    def inner_values(self, *args: Any, **kwargs: Any) -> list[int]:
+        """The size of each large tensor inside a call on these symbolic arguments."""
+        return []
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Node:
@@ -69,6 +72,7 @@ class Node:
         outputs: The tensors that it makes.
         sides: Tensors that show what goes on inside it, for statistics.
         host: If it stands for a product deep inside a call, that call.
+        fixed_rows: If it may take only one batch size, each input's length at that.
     """
 
     op: Any
@@ -77,6 +81,7 @@ class Node:
     outputs: tuple[int, ...]
     sides: tuple[int, ...] = ()
     host: "Node | None" = None
+    fixed_rows: tuple[int, ...] = ()
 
     @property
     def layer(self) -> Any:
@@ -98,10 +103,32 @@ class Node:
         faster = depthwise.faster_op(self.op)
         return parts.twin(self.op, convolution_op=faster) if faster else self.op
 
+    @functools.cached_property
+    def _needs_isolation(self) -> bool:
+        """Whether it might remember the call, or draw random numbers."""
+        if isinstance(self.layer, keras.Layer):
+            return parts.runs_own_code(self.layer) or bool(parts.states(self.layer))
+        return not isinstance(self.op, Entry) and not parts.is_stock(type(self.op))
+
+    @functools.cached_property
+    def _in_batches(self) -> fixed_batch.Function:
+        return fixed_batch.in_batches(self.op, self._call, self.fixed_rows)
+
     def __call__(
         self, inputs: Sequence[Tensor], as_it_is: bool = False
     ) -> list[Tensor]:
-        """Runs the call in inference mode, with a faster kernel unless `as_it_is`."""
+        """Runs the call in inference mode, with a faster kernel unless `as_it_is`.
+
+        The layer is left as it was, and any noise is the same in each call.
+        """
+        if self.fixed_rows and inputs[0].shape[0] != self.fixed_rows[0]:
+            return self._in_batches(inputs)
+        if not self._needs_isolation:
+            return self._call(inputs, as_it_is)
+        with isolation.isolated(self.op.name):
+            return self._call(inputs, as_it_is)
+
+    def _call(self, inputs: Sequence[Tensor], as_it_is: bool = False) -> list[Tensor]:
         args, kwargs = fill(self.arguments, inputs)
         if isinstance(self.op, keras.Layer):
             positional = len(args) > 1 and "training" in (
@@ -109,12 +136,9 @@ class Node:
             )
             if not positional:
                 kwargs = {**kwargs, "training": False}
-        # A stateful layer would remember the call.
-        stateful = getattr(self.op, "stateful", False)
-        with keras.StatelessScope() if stateful else contextlib.nullcontext():
-            return keras.tree.flatten(
-                (self.op if as_it_is else self._fastest)(*args, **kwargs)
-            )
+        op = self.op if as_it_is else self._fastest
+        outputs = keras.tree.flatten(op(*args, **kwargs))
+        return outputs if as_it_is else list(map(backend.dense, outputs))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

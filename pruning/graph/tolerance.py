@@ -3,6 +3,7 @@
 import numpy as np
 
 from unitprune.graph.backend import Tensor
+from unitprune.graph.examples import Examples
 from unitprune.graph.network import Network
 
 # The largest difference allowed, as a share of a tensor's largest value.
@@ -46,5 +47,16 @@ def random_probe(network: Network) -> list[np.ndarray]:
         if spec.dtype not in LIMITS:
             values = values.round()
             values.reshape(len(values), -1)[:, 0] = 1  # No sequence is all padding.
-        probe.append(values.astype(str if spec.dtype == "string" else spec.dtype))
+        if spec.dtype == "string":
+            probe.append(np.resize(network.texts, values.shape))
+        else:
+            probe.append(values.astype(spec.dtype))
     return probe
+
+
+def probe(network: Network, examples: Examples | None) -> list[np.ndarray]:
+    """One small batch for each input, from the examples if there are any."""
+    if examples is None:
+        return random_probe(network)
+    first = examples.first(network.probe_size)
+    return first.take(np.arange(network.fixed_batch or first.size) % first.size).inputs

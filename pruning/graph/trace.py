@@ -6,8 +6,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
-from unitprune.graph import calls, faithful, opening, parts, pieces, rules, tolerance
+from unitprune.graph import (
+    calls,
+    faithful,
+    fixed_batch,
+    opening,
+    parts,
+    pieces,
+    rules,
+    tolerance,
+    vocabularies,
+)
 from unitprune.graph.examples import Examples
 from unitprune.graph.network import Network
 from unitprune.graph.opening import CannotOpen, Opened
@@ -16,6 +27,7 @@ from unitprune.graph.steps import (
     Arguments,
     Entry,
     Node,
+    Piece,
     Ref,
     Scope,
     Step,
@@ -27,6 +39,8 @@ from unitprune.graph.steps import (
 Shape = tuple[int, ...]
 Path = tuple[str, ...]
 _UNFAITHFUL = "computes something else than the graph that its `call` gives"
+# Texts of any length are taken to be as long as the longest of this many.
+_TEXTS = 32
 
 
 def trace(model: keras.Model, examples: Examples | None = None) -> Network:
@@ -52,7 +66,7 @@ def trace(model: keras.Model, examples: Examples | None = None) -> Network:
 def trace_like(model: keras.Model, network: Network) -> Network:
     """Traces a rebuilt model at the input sizes of its original's network."""
     shapes = [network.specs[t].shape[1:] for t in network.inputs]
-    return _Tracer(dict(network.closed)).network(
+    return _Tracer(dict(network.closed), network.texts).network(
         model, _declared(model, shapes, None), shapes
     )
 
@@ -62,12 +76,10 @@ def trace_at(
 ) -> Network:
     """Traces a model for examples of the given shapes, one for each input."""
     declared, closed = _declared(model, shapes, examples), dict[type, str]()
+    texts = vocabularies.some_texts(examples.first(_TEXTS).inputs if examples else [])
     while True:
-        network = _Tracer(closed).network(model, declared, shapes)
-        size = network.probe_size
-        probe = (
-            examples.first(size).inputs if examples else tolerance.random_probe(network)
-        )
+        network = _Tracer(closed, texts).network(model, declared, shapes)
+        probe = tolerance.probe(network, examples)
         if (culprit := faithful.first_unfaithful(network, probe)) is None:
             return network
         if culprit is model:
@@ -130,10 +142,14 @@ class _Tracer:
 
     Args:
         closed: The classes of composite layers that stay whole, each with the reason.
+        texts: Some examples for the layers that split text.
     """
 
-    def __init__(self, closed: dict[type, str]) -> None:
-        self._closed = closed
+    def __init__(self, closed: dict[type, str], texts: np.ndarray) -> None:
+        self._closed, self._texts = closed, texts
+        self._fixed_batch: int | None = None
+        # The tensors that may be None when the model is called.
+        self._optional: set[int] = set()
         # Each node's place among its model's operations, after that model's own.
         self._ranks: dict[Node, tuple[int, ...]] = {}
         self._rank: list[int] = []
@@ -147,10 +163,15 @@ class _Tracer:
         self, model: keras.Model, declared: Any, shapes: Sequence[Shape]
     ) -> Network:
         flat = keras.tree.flatten(declared)
-        has_composite = any(opening.is_composite(x) for _, x in parts.walk(model))
-        if has_composite and any(None in x.shape[1:] for x in flat):
+        layers = [layer for _, layer in parts.walk(model)]
+        is_open = any(None in x.shape[1:] for x in flat) or any(
+            map(vocabularies.has_open_length, layers)
+        )
+        if is_open and any(map(opening.is_composite, layers)):
             self._open_specs = []
-        batch = next((x.shape[0] for x in flat if x.shape[0]), 1)
+        sizes = (x.shape[0] for x in flat if x.shape[0])
+        self._fixed_batch = next(sizes, None) or fixed_batch.of_states(model)
+        batch = self._fixed_batch or 1
         inputs = [
             self._add(keras.KerasTensor((batch, *shape), x.dtype), x)
             for x, shape in zip(flat, shapes, strict=True)
@@ -165,7 +186,16 @@ class _Tracer:
         root = self._walk(model, (), inputs, ((), {}), opened, arguments)
         losses = opened.losses if opened else ()
         nodes, specs = _in_order(self._ranks), tuple(self._specs)
-        return Network(root, nodes, specs, self._reasons, self._closed, losses)
+        return Network(
+            root,
+            nodes,
+            specs,
+            self._reasons,
+            self._closed,
+            losses,
+            self._fixed_batch,
+            self._texts,
+        )
 
     def _add(self, spec: keras.KerasTensor, open_spec: keras.KerasTensor) -> Ref:
         self._specs.append(spec)
@@ -205,12 +235,17 @@ class _Tracer:
                 lambda ref: None if self._specs[ref.tensor] is None else ref, result
             )
 
-        result = calls.visit(view, inputs, visit)
         inlets = (
             op for op in view.operations if isinstance(op, keras.layers.InputLayer)
         )
         by_tensor = {id(op.output): op for op in inlets}
         layers = keras.tree.map_structure(lambda x: by_tensor[id(x)], view.input)
+        self._optional.update(
+            ref.tensor
+            for ref, layer in zip(inputs, keras.tree.flatten(layers), strict=True)
+            if layer.optional
+        )
+        result = calls.visit(view, inputs, visit)
         original = own_arguments if opened else None
         return Scope(
             model, layers, refs(inputs), tuple(steps), result, arguments, original
@@ -298,6 +333,8 @@ class _Tracer:
         try:
             if type(op) in self._closed:
                 raise CannotOpen(self._closed[type(op)])
+            if self._optional.intersection(refs(arguments)):
+                raise CannotOpen("takes an optional input")
             if self._once((id(op), "form"), lambda: form) != form:
                 raise CannotOpen("is called again with other shapes or settings")
             declared = specs[0] if len(specs) == 1 else specs
@@ -320,10 +357,28 @@ class _Tracer:
 
         specs = outputs(self._specs)
         open_specs = specs if self._open_specs is None else outputs(self._open_specs)
+        if isinstance(op, keras.layers.TextVectorization):
+            x = self._specs[refs(arguments)[0]]
+            specs = vocabularies.true_spec(op, x, self._texts)
+            open_specs = open_specs if vocabularies.has_open_length(op) else specs
         result = keras.tree.map_structure(self._add, specs, open_specs)
-        node = Node(op, path, arguments, refs(result), sides)
+        rows = self._fixed_rows(op, arguments, refs(result))
+        node = Node(op, path, arguments, refs(result), sides, fixed_rows=rows)
         self._ranks[node] = tuple(self._rank)
         return node, result
+
+    def _fixed_rows(
+        self, op: Any, arguments: Arguments, outputs: Sequence[int]
+    ) -> tuple[int, ...]:
+        """The lengths of a call's inputs, if it must run a batch at a time."""
+        if not self._fixed_batch or isinstance(op, Entry | Piece):
+            return ()
+        if not fixed_batch.may_depend_on_it(op, keras.tree.flatten(arguments)):
+            return ()
+        specs = [self._specs[tensor] for tensor in (*refs(arguments), *outputs)]
+        rows = [x.shape[0] if x is not None and x.shape else None for x in specs]
+        by_example = all(size and size % self._fixed_batch == 0 for size in rows)
+        return tuple(rows[: -len(outputs)]) if by_example else ()
 
     def _can_enter(self, op: Any, arguments: Arguments) -> bool:
         """Whether `op` is a nested model that is given just its declared inputs."""

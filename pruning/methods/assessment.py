@@ -38,7 +38,9 @@ def sizes(structure: Structure) -> tuple[int, int]:
 
 def usual_batch(structure: Structure, sample: Chunk) -> int:
     """The batch size to time at, where the user has named none."""
-    return min(_LATENCY_BATCH, 4 * structure.network.chunk_size(), sample.size)
+    network = structure.network
+    usual = min(_LATENCY_BATCH, 4 * network.chunk_size(), sample.size)
+    return network.fixed_batch or usual
 
 
 def latencies(

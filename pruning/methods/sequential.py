@@ -14,10 +14,12 @@ from unitprune import progress
 from unitprune.graph.backend import Tensor
 from unitprune.graph.cursor import Cursor
 from unitprune.graph.examples import Examples
+from unitprune.graph.flow import Norm
+from unitprune.graph.linear import Linear
 from unitprune.graph.network import Network
 from unitprune.graph.steps import Node
 from unitprune.graph.structure import Keep, Structure
-from unitprune.methods import blas, least_squares, norms, tails
+from unitprune.methods import blas, constraints, least_squares, norms, tails
 from unitprune.methods.design import MOST_COLUMNS, Design, pick_places
 from unitprune.methods.distance import as_array
 
@@ -37,9 +39,11 @@ def refit_model(
     """Changes the weights of `narrow`, which is `wide` with only the `keep` units."""
     refit = _Refit(wide, narrow, keep, examples, seed)
     with progress.if_slow("refitting", len(refit.steps), "layer") as bar:
+        refit.constrain()
         for node in refit.steps:
             if node in refit.pending:
                 refit.fit(node)
+                refit.constrain()
             bar.advance()
 
 
@@ -101,6 +105,7 @@ class _Refit:
         self._originals = {twin: node for node, twin in self._twins.items()}
         self.steps = [self._twins[n] for n in _steps(wide, keep) if n in self._twins]
         self.pending = set(self.steps)
+        self._constraints = constraints.Constraints(wide, narrow)
         self._peaks = _peak_bytes(wide.network)
         self._rng = np.random.default_rng(seed)
         self._chunks = [
@@ -122,6 +127,11 @@ class _Refit:
         design = Design(self._narrow, node)
         with blas.threads_for(len(design.ids)):
             self._fit_linear(tail, design)
+
+    def constrain(self) -> None:
+        """Enforces constraints now, so that the layers still to be fitted make up."""
+        products = (self._narrow.facts[node].linear for node in self.pending)
+        self._constraints.enforce(but=(x.kernel.variable for x in products if x))
 
     def _affordable(self, node: Node) -> list[tuple[int, Cursor, Cursor]]:
         """The first chunks, as many as can be cached from here on."""
@@ -196,20 +206,46 @@ class _Refit:
             target -= added
         task = least_squares.Task(target, ceiling, spare, intercept)
         weights, bias = least_squares.solve(x, weights, bias, task)
+        self._assign(linear, norm, weights, bias if intercept else None, sample)
+
+    def _assign(
+        self,
+        linear: Linear,
+        norm: Norm | None,
+        weights: np.ndarray,
+        bias: np.ndarray | None,
+        sample: np.ndarray,
+    ) -> None:
+        """Makes a layer and its batch norm approach `sample @ weights + bias`."""
+        on_kernel = self._constraints.projection(linear.kernel)
+        on_bias = None if norm else self._constraints.projection(linear.bias)
+        scale = norms.affine(norm)[0] if norm else np.ones(weights.shape[1])
         if norm is not None and norm.gamma is not None:
             # The kernel keeps its length, and with it its effective learning rate.
+            old = linear.kernel.numpy().reshape(weights.shape).astype(np.float32)
+            old = on_kernel(old) if on_kernel else old
             lengths = np.linalg.norm(weights, axis=0), np.linalg.norm(old, axis=0)
             scale = np.where(
                 np.all(lengths, axis=0), lengths[0] / (lengths[1] + 1e-30), 1
             )
         kernel = weights / scale
+        if on_kernel or on_bias:
+            kernel, bias = constraints.nearest_layer(
+                sample,
+                kernel,
+                None if bias is None else bias / scale,
+                on_kernel,
+                on_bias,
+            )
+            bias = bias * scale
         linear.kernel.assign(
             kernel.reshape(linear.kernel.shape).astype(linear.kernel.dtype)
         )
-        if norm is not None:
+        if norm is not None and bias is not None:
+            own_bias = 0 if linear.bias is None else linear.bias.numpy()
             rows = sample @ kernel.astype(np.float32) + own_bias
             norms.set_affine(norm, scale, bias - scale * own_bias, rows)
-        elif linear.bias is not None:
+        elif linear.bias is not None and bias is not None:
             linear.bias.assign(bias.astype(linear.bias.dtype))
 
     def _fit_norm(self, node: Node) -> None:

@@ -163,3 +163,22 @@ def test_a_call_may_reshape_with_the_batch_size_and_sizes_stay_open():
     assert_same(small, model)
     zero(free.layers[0].down.kernel, 0, [0])
     assert_same(any_length, free, np.ones((3, 7, 4)))
+
+
+def test_an_optional_input_stays_optional_even_for_a_composite_layer():
+    class Fuse(keras.Layer):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.project = layers.Dense(5)
+
+        def call(self, x, extra=None):
+            return x if extra is None else x + self.project(extra)
+
+    inputs = [keras.Input((5,)), keras.Input((5,), optional=True)]
+    model = zoo.head(inputs, layers.Dense(6, name="hidden")(Fuse()(*inputs)))
+
+    small = unitprune.remove_units(model, {"hidden": [2]})
+
+    zero(model.get_layer("out").kernel, 0, [2])
+    assert_same(small, model, [X, None])
+    assert_same(small, model, [X, X])

@@ -1,0 +1,92 @@
+"""Runs an operation that takes one batch size on any number of examples.
+
+They go through it a batch at a time, as in `Model.predict`: a stateful layer starts
+from its stored state, and hands each batch's state to the next. The last batch is
+filled with repeats, whose results are dropped.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from unitprune.graph import backend, isolation, parts, sequences
+from unitprune.graph.backend import Tensor
+
+Function = Callable[[Sequence[Tensor]], list[Tensor]]
+
+
+def of_states(model: keras.Layer) -> int | None:
+    """The batch size of a model's stateful layers, if it has any."""
+    return next((state.shape[0] for state in parts.states(model)), None)
+
+
+def may_depend_on_it(op: Any, constants: Sequence[Any]) -> bool:
+    """Whether an operation in a model of a fixed batch size may fail at another."""
+    if isinstance(op, keras.Layer):
+        return parts.runs_own_code(op) or bool(parts.states(op))
+    has_shape = hasattr(op, "newshape") or hasattr(op, "shape")
+    return has_shape or any(map(np.ndim, constants)) or not parts.is_stock(type(op))
+
+
+def in_batches(op: Any, call: Function, rows: Sequence[int]) -> Function:
+    """`call` for any number of examples.
+
+    Args:
+        op: The layer or operation that it runs.
+        call: From the tensors of one batch to its outputs.
+        rows: The length of each of those tensors in one batch.
+    """
+    is_layer = isinstance(op, keras.Layer)
+    weights, states = (op.weights, parts.states(op)) if is_layer else ([], [])
+
+    def run_all(batch: Any, values: list[Tensor], start: list[Tensor]) -> Any:
+        def step(carried: list[Tensor], one: Any) -> tuple[list[Tensor], Any]:
+            pairs = zip([*weights, *states], [*values, *carried], strict=True)
+            with isolation.isolated(op.name, pairs) as scope:
+                outputs = _with_masks_apart(call(_masked(*one)))
+            return list(map(scope.get_current_value, states)), outputs
+
+        xs, masks = batch
+        split = (
+            [_split(x, size) for x, size in zip(xs, rows, strict=True)],
+            {index: _split(mask, rows[index]) for index, mask in masks.items()},
+        )
+        count = keras.ops.shape(xs[0])[0]
+        return keras.tree.map_structure(
+            lambda y: _join(y, count * y.shape[1] // rows[0]),
+            backend.scan(step, start, split),
+        )
+
+    compiled = backend.compiled(run_all, [])
+
+    def run(inputs: Sequence[Tensor]) -> list[Tensor]:
+        # As arguments, so that a caller can run the layer with other weights.
+        values, start = (
+            [keras.ops.convert_to_tensor(v.value, v.dtype) for v in variables]
+            for variables in (weights, states)
+        )
+        return _masked(*compiled(_with_masks_apart(inputs), values, start))
+
+    return run
+
+
+def _with_masks_apart(xs: Sequence[Tensor]) -> tuple[list[Tensor], dict[int, Tensor]]:
+    masks = enumerate(map(sequences.mask_of, xs))
+    return list(xs), {index: mask for index, mask in masks if mask is not None}
+
+
+def _masked(xs: Sequence[Tensor], masks: dict[int, Tensor]) -> list[Tensor]:
+    return [sequences.with_mask(x, masks.get(index)) for index, x in enumerate(xs)]
+
+
+def _split(x: Tensor, size: int) -> Tensor:
+    """[batches, size, ...]."""
+    count = keras.ops.shape(x)[0]
+    indices = keras.ops.arange((count + size - 1) // size * size) % count
+    return keras.ops.take(x, keras.ops.reshape(indices, (-1, size)), axis=0)
+
+
+def _join(y: Tensor, count: Any) -> Tensor:
+    return keras.ops.reshape(y, (-1, *keras.ops.shape(y)[2:]))[:count]

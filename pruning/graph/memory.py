@@ -1,0 +1,116 @@
+"""The tensors that exist only inside a call, such as attention's scores."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+
+from unitprune.graph import parts
+from unitprune.graph.steps import Node, Piece, fill
+
+# A prime batch size, by which the tensors that grow with the batch can be told.
+_BATCH = 1009
+_ATTENDING = (
+    keras.layers.AdditiveAttention,
+    keras.layers.Attention,
+    keras.layers.GroupQueryAttention,
+    keras.layers.MultiHeadAttention,
+)
+
+Shape = Sequence[int | None]
+
+
+def inner_values(
+    nodes: Sequence[Node], specs: Sequence[keras.KerasTensor], batch_size: int
+) -> Iterator[int]:
+    """The number of values for one example, in each tensor that some nodes hide.
+
+    Args:
+        nodes: A network's nodes.
+        specs: Its tensors.
+        batch_size: The number of examples in those.
+    """
+    traced: dict[Any, list[int]] = {}
+    for node in nodes:
+        inputs = [specs[tensor] for tensor in node.inputs]
+        if isinstance(node.op, Piece):
+            args, kwargs = fill(node.arguments, inputs)
+            yield from (x // batch_size for x in node.op.inner_values(*args, **kwargs))
+        elif _may_hide_much(node.op):
+            key = _work(node, inputs)
+            if key not in traced:
+                traced[key] = _traced(node, inputs, batch_size)
+            yield from traced[key]
+
+
+def _may_hide_much(op: Any) -> bool:
+    if not isinstance(op, keras.Layer):
+        return type(op).__name__ == "DotProductAttention"
+    holds_layers = isinstance(op, keras.Model | keras.layers.Wrapper)
+    return holds_layers or isinstance(op, _ATTENDING) or parts.runs_own_code(op)
+
+
+def _work(node: Node, inputs: Sequence[keras.KerasTensor]) -> Any:
+    """Equal for the repeated blocks of a model, so that one trace serves them all."""
+    weights = tuple(tuple(w.shape) for w in getattr(node.op, "weights", ()))
+    kind = type(node.op) if weights else id(node.op)
+    return kind, weights, tuple(x.shape for x in inputs)
+
+
+def _traced(
+    node: Node, inputs: Sequence[keras.KerasTensor], batch_size: int
+) -> list[int]:
+    batch = batch_size if node.fixed_rows else _BATCH
+    shapes = [
+        (x.shape[0] * batch // batch_size, *x.shape[1:])
+        if x.shape and x.shape[0]
+        else x.shape
+        for x in inputs
+    ]
+    is_tf = keras.backend.backend() == "tensorflow"
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            found = (_tf_shapes if is_tf else _jax_shapes)(
+                node, shapes, [x.dtype for x in inputs]
+            )
+    except Exception:  # A user's layer can raise anything, and may run only eagerly.
+        return []
+    counts = (math.prod(size or 1 for size in shape) for shape in found)
+    return [count // batch for count in counts if count % batch == 0]
+
+
+def _tf_shapes(
+    function: Callable[..., Any], shapes: Sequence[Shape], dtypes: Sequence[str]
+) -> list[Shape]:
+    import tensorflow as tf
+
+    specs = list(map(tf.TensorSpec, shapes, dtypes))
+    graph = tf.function(lambda xs: function(xs)).get_concrete_function(specs).graph
+    definition = graph.as_graph_def(add_shapes=True)
+    # The library has the bodies of loops, branches and nested functions.
+    bodies = [definition.node, *(f.node_def for f in definition.library.function)]
+    return [
+        [max(axis.size, 1) for axis in shape.dim]
+        for body in bodies
+        for operation in body
+        if "_output_shapes" in operation.attr
+        for shape in operation.attr["_output_shapes"].list.shape
+    ]
+
+
+def _jax_shapes(
+    function: Callable[..., Any], shapes: Sequence[Shape], dtypes: Sequence[str]
+) -> list[Shape]:
+    import jax
+    import jax.extend
+
+    specs = list(map(jax.ShapeDtypeStruct, shapes, dtypes))
+    waiting, found = [jax.make_jaxpr(lambda xs: function(xs))(specs).jaxpr], []
+    while waiting:
+        program = waiting.pop()
+        found += [x.aval.shape for step in program.eqns for x in step.outvars]
+        waiting += jax.extend.core.subjaxprs(program)
+    return found
