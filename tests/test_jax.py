@@ -27,10 +27,22 @@ for name in ("residual", "attention"):
         small = unitprune.prune(model, x, **options).model
         errors.append(np.square(zoo.predict(small, x) - zoo.predict(model, x)).mean())
     assert errors[0] < errors[1], errors
+
+hidden = keras.layers.Dense(8, "sigmoid", name="a")
+model = zoo.chain((3,), hidden, keras.layers.Dense(2))
+x, y = zoo.batch(model)
+loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+model.compile(keras.optimizers.Adam(use_ema=True), loss)
+pruner = unitprune.UnitPruner(model, (x, y), "norm")
+for count in (2, 4, 6):
+    pruner.prune_layer("a", pruning_count=count)
+    model.fit(x, y, batch_size=4, verbose=0)
+    live = np.asarray(model.layers[1].kernel).any(axis=1).sum()
+    assert live == 8 - count, (count, live)
 """
 
 
-def test_analyze_remove_units_and_prune_run_on_jax_without_tensorflow(request):
+def test_the_engine_and_its_masks_run_on_jax_without_tensorflow(request):
     done = subprocess.run(
         [sys.executable, "-c", PROGRAM],
         capture_output=True,

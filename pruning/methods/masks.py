@@ -1,5 +1,6 @@
 """Holds pruned units and single weights at zero, in place, while a model trains."""
 
+import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from unitprune.methods import optimizers
 class Mask(keras.constraints.Constraint):
     """The constraint on one variable that zeroes its pruned weights.
 
-    Its parts are variables, so they change without a new trace.
+    Its parts are variables, so on TensorFlow they change without a new trace.
 
     Attributes:
         variable: The variable.
@@ -23,16 +24,19 @@ class Mask(keras.constraints.Constraint):
         live: For each axis with units, True where they stay.
         holds: For each holder, such as a recipe's modifier, True for the single
             weights that stay.
+        models: The models that it was prepared in, whose optimizers it follows.
     """
 
     def __init__(self, variable: keras.Variable) -> None:
         self.variable, self.inner = variable, variable.constraint
         self.live: dict[int, np.ndarray] = {}
         self.holds: dict[Any, np.ndarray] = {}
+        self.models: weakref.WeakSet[keras.Model] = weakref.WeakSet()
         # By axis. The part for single weights has the key None.
         self._parts: dict[int | None, keras.Variable] = {}
 
     def __call__(self, w: Tensor) -> Tensor:
+        self._mask_averages()
         if self.inner is not None:
             # A norm constraint must not count weights that are about to go.
             w = self.inner(self.select(w))
@@ -81,6 +85,18 @@ class Mask(keras.constraints.Constraint):
             combined &= each
         self._assign(None, combined)
 
+    def _mask_averages(self) -> None:
+        """Keras averages weights before it constrains them, and `fit` ends on those.
+
+        Doing this here reaches any optimizer that the model is compiled with later.
+        """
+        for model in self.models:
+            for optimizer in optimizers.members(getattr(model, "optimizer", None)):
+                if optimizer.use_ema:
+                    average = optimizers.Slots(optimizer).average(self.variable)
+                    if average is not None:
+                        average.assign(self.select(average))
+
     def _assign(self, key: int | None, stays: np.ndarray) -> None:
         part = self._parts[key]
         part.assign(stays.reshape(part.shape).astype(part.dtype))
@@ -100,10 +116,9 @@ def prepare(
         for variable, axis in parts:
             if not isinstance(variable.constraint, Mask):
                 variable.constraint = Mask(variable)
+            variable.constraint.models.add(model)
             added |= variable.constraint.prepare(axis)
     if added and model.compiled:
-        if optimizers.inner(model.optimizer).use_ema:
-            guard(model.optimizer)
         # A step that `fit` has already traced would ignore the new constraints.
         model.make_train_function(force=True)
 
@@ -158,8 +173,11 @@ def enforce(model: keras.Model, changed: Sequence[Mask]) -> None:
     """Zeroes the masked weights now, and the optimizer's state for them."""
     slots = optimizers.Slots(model.optimizer if model.compiled else None)
     for mask in changed:
-        for variable in (mask.variable, *slots.like(mask.variable)):
+        for variable in (mask.variable, *slots.maskable(mask.variable)):
             variable.assign(mask.select(variable))
+    if changed and model.compiled and keras.backend.backend() == "jax":
+        # JAX freezes the masks into the traced step, as they are not the model's.
+        model.make_train_function(force=True)
 
 
 def guard(optimizer: keras.Optimizer) -> None:
@@ -177,12 +195,6 @@ def guard(optimizer: keras.Optimizer) -> None:
             grad if mask is None or grad is None else mask.select(grad)
             for grad, mask in zip(grads, found, strict=True)
         ]
-        result = apply_unmasked(grads, trainable_variables)
-        # Keras averages the weights before it applies their constraints.
-        slots = optimizers.Slots(optimizer)
-        for mask in filter(None, found):
-            if (average := slots.average(mask.variable)) is not None:
-                average.assign(mask.select(average))
-        return result
+        return apply_unmasked(grads, trainable_variables)
 
     optimizer.apply = apply_masked

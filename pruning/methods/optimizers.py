@@ -10,6 +10,18 @@ def inner(optimizer: keras.Optimizer) -> keras.Optimizer:
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
+def is_multiple(optimizer: keras.Optimizer) -> bool:
+    """Whether it is a `MultiOptimizer`, which shares the weights out to others."""
+    return hasattr(inner(optimizer), "optimizers")
+
+
+def members(optimizer: keras.Optimizer | None) -> list[keras.Optimizer]:
+    """The optimizers that hold the slots and settings, inside all wrappers."""
+    if optimizer is None:
+        return []
+    return list(getattr(inner(optimizer), "optimizers", [inner(optimizer)]))
+
+
 def variables_of(optimizer: keras.Optimizer | None) -> list[keras.Variable]:
     """The weights that an optimizer was built for, in the order of its slots."""
     # Keras has no public name for this list.
@@ -21,28 +33,38 @@ class Slots:
     """Finds the slots of a weight: its momentum, its moving average and so on."""
 
     def __init__(self, optimizer: keras.Optimizer | None) -> None:
-        weights = variables_of(optimizer)
-        self._slots: dict[int, dict[str, keras.Variable]] = {id(w): {} for w in weights}
-        if not weights:
-            return
-        own = set(map(id, inner(optimizer).variables))
-        for kind, listed in vars(inner(optimizer)).items():
+        self._slots: dict[int, dict[str, keras.Variable]] = {}
+        self._divisors: set[int] = set()
+        for member in members(optimizer):
+            self._add(member)
+
+    def _add(self, optimizer: keras.Optimizer) -> None:
+        weights, own = variables_of(optimizer), set(map(id, optimizer.variables))
+        for kind, listed in vars(optimizer).items():
             if (
-                isinstance(listed, list)
-                and len(listed) == len(weights)
-                and kind != "_variables"
+                not isinstance(listed, list)
+                or len(listed) != len(weights)
+                or kind == "_variables"
             ):
-                for weight, slot in zip(weights, listed, strict=True):
-                    if id(slot) in own:
-                        self._slots[id(weight)][kind] = slot
+                continue
+            for weight, slot in zip(weights, listed, strict=True):
+                if id(slot) in own:
+                    self._slots.setdefault(id(weight), {})[kind] = slot
+            # Ftrl divides by these with no epsilon, so a zero there would give NaN.
+            if isinstance(optimizer, keras.optimizers.Ftrl) and "accumulators" in kind:
+                self._divisors.update(map(id, listed))
 
     def of(self, weight: keras.Variable) -> dict[str, keras.Variable]:
         """All of a weight's slots, by kind."""
         return self._slots.get(id(weight), {})
 
-    def like(self, weight: keras.Variable) -> list[keras.Variable]:
-        """The slots that have the weight's shape."""
-        return [s for s in self.of(weight).values() if s.shape == weight.shape]
+    def maskable(self, weight: keras.Variable) -> list[keras.Variable]:
+        """The slots that a weight's mask applies to."""
+        return [
+            slot
+            for slot in self.of(weight).values()
+            if slot.shape == weight.shape and id(slot) not in self._divisors
+        ]
 
     def average(self, weight: keras.Variable) -> keras.Variable | None:
         """The weight's moving average, under `use_ema`."""
@@ -59,9 +81,10 @@ class Slots:
 def like(old: keras.Optimizer) -> keras.Optimizer:
     """A new, unbuilt optimizer with the same settings."""
     new = type(old).from_config(old.get_config())
-    for name, value in vars(inner(old)).items():
-        if name.startswith("_exclude_from_weight_decay") and "cache" not in name:
-            setattr(inner(new), name, value)  # The config leaves these out.
+    for source, target in zip(members(old), members(new), strict=False):
+        for name, value in vars(source).items():
+            if name.startswith("_exclude_from_weight_decay") and "cache" not in name:
+                setattr(target, name, value)  # The config leaves these out.
     return new
 
 

@@ -1,14 +1,13 @@
 """The base of all modifiers: checked fields, the YAML form, and the schedule."""
 
 import contextlib
-import re
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Self
 
 import pydantic
 
 from unitprune import checks
-from unitprune.recipes import document, reading
+from unitprune.recipes import document, reading, selectors
 from unitprune.recipes.action import Action, Context
 from unitprune.recipes.document import Placed, RecipeError
 from unitprune.recipes.schedules import Timing
@@ -21,14 +20,8 @@ def _no_bool(value: Any) -> Any:
 
 
 def _selectors(value: Any) -> Any:
-    for entry in value if isinstance(value, list) else [value]:
-        if entry.startswith("re:"):
-            try:
-                re.compile(entry[3:])
-            except (re.error, OverflowError, RecursionError) as error:
-                raise ValueError(
-                    f"{entry!r} is no regular expression: {error}"
-                ) from None
+    for entry in selectors.entries(value):
+        selectors.compiled(entry)
     return value
 
 

@@ -3,11 +3,12 @@
 import dataclasses
 import math
 import re
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from unitprune import checks
+from unitprune.recipes.layouts import INPUTS, OUTPUTS, Layout
 
 _NAMED = ("unstructured", "filter", "channel", "block4", "block", "tensorrt")
 _N_OF_M_TOLERANCE = 0.01
@@ -44,9 +45,124 @@ def lowest(scores: np.ndarray, count: int) -> np.ndarray:
     return chosen
 
 
+class Blocks(Protocol):
+    """One weight, divided into the blocks that a mask keeps or drops whole."""
+
+    @property
+    def count(self) -> int:
+        """The number of blocks."""
+
+    def scores(self, weights: np.ndarray) -> np.ndarray:
+        """A score for each block, [count]."""
+
+    def spread(self, stays: np.ndarray) -> np.ndarray:
+        """From True for the blocks that stay to True for the weights that do."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class UnitSlices:
+    """All that a kernel has of each unit of a group, scored by its L2 norm.
+
+    Attributes:
+        shape: The kernel's shape.
+        axis: The axis of the units.
+        units: The unit at each place along it. `count` marks another group's.
+        count: The number of units.
+    """
+
+    shape: tuple[int, ...]
+    axis: int
+    units: np.ndarray
+    count: int
+
+    def scores(self, weights: np.ndarray) -> np.ndarray:
+        squares = np.square(weights, dtype=float).sum(axis=self._others)
+        return np.sqrt(np.bincount(self.units, squares, self.count)[: self.count])
+
+    def spread(self, stays: np.ndarray) -> np.ndarray:
+        along = np.append(stays, True)[self.units]
+        return np.broadcast_to(np.expand_dims(along, self._others), self.shape)
+
+    @property
+    def _others(self) -> tuple[int, ...]:
+        return tuple(x for x in range(len(self.shape)) if x != self.axis)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Slices:
+    """Filters or input channels, along `axes` of the layout, scored by L2 norm."""
+
+    layout: Layout
+    axes: tuple[int, ...]
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.layout.sizes[axis] for axis in self.axes)
+
+    def scores(self, weights: np.ndarray) -> np.ndarray:
+        others = tuple(axis for axis in range(3) if axis not in self.axes)
+        squares = np.square(self.layout.read(weights), dtype=float)
+        return np.sqrt(squares.sum(axis=others)).ravel()
+
+    def spread(self, stays: np.ndarray) -> np.ndarray:
+        sizes = self.layout.sizes
+        grid = stays.reshape([n if x in self.axes else 1 for x, n in enumerate(sizes)])
+        return self.layout.write(np.broadcast_to(grid, sizes))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tiles:
+    """So many inputs by so many outputs at each position, scored by mean size."""
+
+    layout: Layout
+    inputs: int
+    outputs: int
+
+    @property
+    def count(self) -> int:
+        positions, inputs, outputs = self.layout.sizes
+        return positions * math.ceil(inputs / self.inputs) * outputs // self.outputs
+
+    def scores(self, weights: np.ndarray) -> np.ndarray:
+        sizes = np.abs(self.layout.read(weights))
+        for axis, step in ((INPUTS, self.inputs), (OUTPUTS, self.outputs)):
+            if step > 1:
+                starts = np.arange(0, sizes.shape[axis], step)
+                counts = np.diff(starts, append=sizes.shape[axis])
+                sizes = np.add.reduceat(sizes, starts, axis)
+                sizes /= counts[:, None] if axis == INPUTS else counts
+        return sizes.ravel()
+
+    def spread(self, stays: np.ndarray) -> np.ndarray:
+        positions, inputs, outputs = self.layout.sizes
+        grid = stays.reshape(positions, -1, outputs // self.outputs)
+        if self.inputs * self.outputs > 1:
+            grid = grid.repeat(self.inputs, INPUTS).repeat(self.outputs, OUTPUTS)
+        return self.layout.write(grid[:, :inputs])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Runs:
+    """Single weights, in an order that puts an output's inputs side by side."""
+
+    layout: Layout
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.layout.sizes)
+
+    def scores(self, weights: np.ndarray) -> np.ndarray:
+        return np.moveaxis(np.abs(self.layout.read(weights)), OUTPUTS, 0).ravel()
+
+    def spread(self, stays: np.ndarray) -> np.ndarray:
+        positions, inputs, outputs = self.layout.sizes
+        grid = stays.reshape(outputs, positions, inputs)
+        return self.layout.write(np.moveaxis(grid, 0, OUTPUTS))
+
+
 @dataclasses.dataclass(frozen=True)
 class Pattern:
-    """A mask type, for kernels [..., inputs, outputs].
+    """A mask type.
 
     Attributes:
         mask_type: As `read_mask_type` gives it.
@@ -71,35 +187,39 @@ class Pattern:
                     f"{sparsity:.3g}. Set `init_sparsity` and `final_sparsity` to that."
                 )
 
-    def check_shape(self, name: str, shape: tuple[int, ...]) -> None:
-        """Refuses a weight that the blocks do not fit."""
-        if self.n_of_m:
-            fits = math.prod(shape) % self.n_of_m[1] == 0
-        elif isinstance(self.mask_type, list):
-            fits = not any(np.mod(_matrix(shape)[-2:], self._block(shape)))
-        else:
-            fits = True
-        if not fits:
-            raise ValueError(
-                f"the mask type {self.mask_type} does not divide {name}, whose shape "
-                f"[..., inputs, outputs] is {shape}. Leave it out of `params`."
-            )
+    @property
+    def keeps_one(self) -> bool:
+        """Whether the best block always stays, since a layer needs a unit."""
+        return self.mask_type in ("filter", "channel")
 
-    def scores(self, weights: np.ndarray) -> np.ndarray:
-        """A score for each block, flat."""
-        sizes = np.abs(weights).reshape(_matrix(weights.shape))
+    def blocks(self, name: str, layout: Layout) -> Blocks:
+        """The blocks of one weight. Refuses a weight that they do not fit."""
+        if self.mask_type == "filter":
+            return _Slices(layout, layout.filters)
+        if self.mask_type == "channel":
+            if not layout.channels:
+                raise ValueError(
+                    f"{name} has no input channels. Leave it out of `params`."
+                )
+            return _Slices(layout, layout.channels)
+        _, inputs, outputs = layout.sizes
         if self.n_of_m:
-            return np.moveaxis(sizes, -1, 0).ravel()
-        if self.mask_type in ("filter", "channel"):
-            others = (0, 1) if self.mask_type == "filter" else (0, 2)
-            return np.sqrt(np.square(sizes, dtype=float).sum(axis=others))
-        for axis, step in enumerate(self._block(weights.shape), start=1):
-            if step > 1:
-                starts = np.arange(0, sizes.shape[axis], step)
-                counts = np.diff(starts, append=sizes.shape[axis])
-                sizes = np.add.reduceat(sizes, starts, axis)
-                sizes /= counts[:, None] if axis == 1 else counts
-        return sizes.ravel()
+            if math.prod(layout.sizes) % self.n_of_m[1] == 0:
+                return _Runs(layout)
+        elif isinstance(self.mask_type, list):
+            across, down = self.mask_type
+            across, down = (
+                outputs if across < 0 else across,
+                inputs if down < 0 else down,
+            )
+            if inputs % down == outputs % across == 0:
+                return _Tiles(layout, down, across)
+        else:
+            return _Tiles(layout, 1 if self.mask_type == "unstructured" else 4, 1)
+        raise ValueError(
+            f"the mask type {self.mask_type} does not divide {name}, which has "
+            f"{outputs} outputs and {inputs} inputs. Leave it out of `params`."
+        )
 
     def choose(self, scores: np.ndarray, sparsity: float) -> np.ndarray:
         """True for the blocks that go."""
@@ -108,33 +228,3 @@ class Pattern:
         kept, size = self.n_of_m
         ranks = scores.reshape(-1, size).argsort(kind="stable").argsort()
         return (ranks < size - kept).ravel()
-
-    def spread(self, blocks: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        """From a value for each block to one for each weight."""
-        places, inputs, outputs = _matrix(shape)
-        if self.n_of_m:
-            return np.moveaxis(blocks.reshape(outputs, places, inputs), 0, -1).reshape(
-                shape
-            )
-        if self.mask_type in ("filter", "channel"):
-            grid = blocks if self.mask_type == "filter" else blocks[:, None]
-            return np.broadcast_to(grid, (places, inputs, outputs)).reshape(shape)
-        down, across = self._block(shape)
-        grid = blocks.reshape(places, -1, outputs // across)
-        if down * across > 1:
-            grid = grid.repeat(down, 1).repeat(across, 2)[:, :inputs]
-        return grid.reshape(shape)
-
-    def _block(self, shape: tuple[int, ...]) -> tuple[int, int]:
-        """A block's inputs and outputs."""
-        if not isinstance(self.mask_type, list):
-            return 1 if self.mask_type == "unstructured" else 4, 1
-        _, inputs, outputs = _matrix(shape)
-        across, down = self.mask_type
-        return inputs if down < 0 else down, outputs if across < 0 else across
-
-
-def _matrix(shape: tuple[int, ...]) -> tuple[int, int, int]:
-    """Any shape as [positions, inputs, outputs]."""
-    *positions, inputs, outputs = (1, 1, *shape)
-    return math.prod(positions), inputs, outputs

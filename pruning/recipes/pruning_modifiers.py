@@ -7,7 +7,7 @@ import pydantic
 
 from unitprune.methods import repair as repairs
 from unitprune.methods import scoring
-from unitprune.recipes import selectors, targets
+from unitprune.recipes import filters, selectors, targets
 from unitprune.recipes.action import Context
 from unitprune.recipes.modifier import Epoch, LowerCase, Modifier, Number, Params, Share
 from unitprune.recipes.patterns import Pattern, read_mask_type
@@ -124,16 +124,31 @@ class _Magnitude(Modifier):
 
     def _targets(self, context: Context) -> list[targets.Target]:
         chosen: dict[Parameter, float] = {}
-        named: list[str] = []
+        named: set[Parameter] = set()
         for final, params in self._finals.items():
-            named += [params] if isinstance(params, str) else params
-            for parameter in selectors.select(context.parameters, params):
+            for parameter in self._select(context, params):
                 chosen.setdefault(parameter, final)
-        if not chosen:
-            raise ValueError("it selects no parameter.")
+            names = list(filter(selectors.is_name, selectors.entries(params)))
+            named.update(selectors.select(context.parameters, names))
         if self.mask_type == "filter":
-            return targets.filter_targets(context.structure, chosen, named)
-        return targets.loose_targets(chosen, self._pattern)
+            found = filters.filter_targets(context.structure, chosen, named)
+        else:
+            found = targets.loose_targets(chosen, self._pattern, named)
+        if not found:
+            raise ValueError(f"it selects no parameter that {self.mask_type} can mask.")
+        return found
+
+    def _select(self, context: Context, params: Params) -> list[Parameter]:
+        """For `filter`, recurrent layers count as prunable, since they can shrink."""
+        among, entries = context.parameters, selectors.entries(params)
+        rest = [entry for entry in entries if entry.upper() != selectors.ALL_PRUNABLE]
+        if self.mask_type != "filter" or rest == entries:
+            return selectors.select(among, entries)
+        more = {
+            *filters.producers(context.structure, among),
+            *selectors.select(among, rest),
+        }
+        return [p for p in among if p.prunable or p in more]
 
 
 class MagnitudePruningModifier(_Magnitude):
@@ -177,10 +192,21 @@ class StructuredPruningModifier(_Magnitude):
 
     def _targets(self, context: Context) -> list[targets.Target]:
         found = super()._targets(context)
-        pruned = [parameter for target in found for parameter in target.parameters]
+        pruned = {parameter for target in found for parameter in target.parameters}
+
+        def members(entry: str) -> list[Parameter]:
+            meant = selectors.select(context.parameters, entry)
+            if pruned.isdisjoint(meant):
+                raise ValueError(
+                    f"{entry!r} matches nothing that this modifier prunes."
+                )
+            return [parameter for parameter in meant if parameter in pruned]
+
         with self.blaming("param_groups"):
             sharing = [
-                selectors.select(pruned, names) for names in self.param_groups or ()
+                {p for entry in names for p in members(entry)}
+                for names in self.param_groups or ()
+                if names
             ]
             listed = [parameter for group in sharing for parameter in group]
             if len(set(listed)) < len(listed):

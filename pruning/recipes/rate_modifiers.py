@@ -8,6 +8,7 @@ import keras
 import pydantic
 
 from unitprune import checks
+from unitprune.graph import backend
 from unitprune.methods import optimizers
 from unitprune.recipes import schedules
 from unitprune.recipes.action import Action, Context
@@ -45,8 +46,8 @@ class _Rate(Modifier):
         raise NotImplementedError
 
     def bind(self, context: Context) -> Action:
-        rate = context.model.optimizer.learning_rate
-        if not isinstance(rate, keras.Variable):
+        rates = [each.learning_rate for each in _optimizers(context.model)]
+        if not all(isinstance(rate, keras.Variable) for rate in rates):
             with self.blaming():
                 raise ValueError(
                     "the optimizer has a learning-rate schedule of its own. Compile "
@@ -59,9 +60,18 @@ class _Rate(Modifier):
             )
 
         def assign(new: float) -> None:
-            context.model.optimizer.learning_rate = new
+            for optimizer in _optimizers(context.model):
+                optimizer.learning_rate = new
 
         return _setter(self, context, "LearningRate", value, assign)
+
+
+def _optimizers(model: keras.Model) -> list[keras.Optimizer]:
+    """The optimizers that update a model. A `MultiOptimizer` knows its once built."""
+    if optimizers.is_multiple(model.optimizer) and not model.optimizer.built:
+        with backend.scope(model):
+            model.optimizer.build(model.trainable_weights)
+    return optimizers.members(model.optimizer)
 
 
 def _setter(
@@ -211,7 +221,7 @@ class LearningRateFunctionModifier(_Rate):
 
 
 class SetWeightDecayModifier(Modifier):
-    """Sets the optimizer's `weight_decay` once."""
+    """Sets the weight decay once, to the effect that it has in PyTorch."""
 
     acts_once: ClassVar[bool] = True
     weight_decay: Annotated[Number, pydantic.Field(ge=0)]
@@ -219,13 +229,33 @@ class SetWeightDecayModifier(Modifier):
     constant_logging: bool = False
 
     def bind(self, context: Context) -> Action:
+        with self.blaming("weight_decay"):
+            for optimizer in _optimizers(context.model):
+                _decay_settings(optimizer, self.weight_decay)
+
         def assign(new: float) -> None:
-            optimizer = optimizers.inner(context.model.optimizer)
-            if (optimizer.weight_decay or 0) != new:
-                optimizer.weight_decay = new
-                # The traced step holds the old number.
-                context.model.make_train_function(force=True)
+            for optimizer in _optimizers(context.model):
+                for name, value in _decay_settings(optimizer, new).items():
+                    if (getattr(optimizer, name) or 0) != value:
+                        setattr(optimizer, name, value)
+                        # The traced step holds the old number.
+                        context.model.make_train_function(force=True)
 
         return _setter(
             self, context, "WeightDecay", lambda _: self.weight_decay, assign
         )
+
+
+def _decay_settings(optimizer: keras.Optimizer, decay: float) -> dict[str, float]:
+    """The attributes that make a Keras optimizer decay as a recipe means it to.
+
+    PyTorch's SGD adds the decay to the gradient, so momentum m applies it
+    1 / (1 - m) times over. Keras takes it from the weights, once.
+    """
+    if isinstance(optimizer, keras.optimizers.SGD) and decay:
+        if optimizer.momentum >= 1:
+            raise ValueError("weight decay needs an SGD `momentum` below 1.")
+        decay /= 1 - optimizer.momentum
+    # Muon has a second setting, for the weights that it updates as AdamW does.
+    names = ("weight_decay", "adam_weight_decay")
+    return {name: decay for name in names if hasattr(optimizer, name)}

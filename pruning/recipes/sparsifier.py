@@ -67,7 +67,7 @@ class Sparsifier:
             triples = zip(self.targets, scores, levels, strict=True)
             chosen = [target.pattern.choose(x, level) for target, x, level in triples]
         for target, gone, x in zip(self.targets, chosen, scores, strict=True):
-            if target.groups:
+            if target.pattern.keeps_one:
                 gone[np.argmax(x)] = False
         self.assign(chosen, statistics)
 
@@ -86,10 +86,10 @@ class Sparsifier:
         for target, gone in zip(self.targets, chosen, strict=True):
             target.gone = gone
             for parameter in target.loose:
-                mask, shape = mask_of(parameter), tuple(parameter.variable.shape)
+                mask = mask_of(parameter)
                 # It takes over from earlier runs, whose weights may have been replaced.
                 mask.holds = {k: v for k, v in mask.holds.items() if k[0] is context}
-                mask.hold((context, target), target.pattern.spread(~gone, shape))
+                mask.hold((context, target), target.blocks[parameter].spread(~gone))
                 changed.append(mask)
         masks.enforce(context.model, changed)
 
@@ -119,19 +119,18 @@ class Sparsifier:
     def _scores(self, statistics: Statistics | None) -> list[np.ndarray]:
         found = []
         for target in self.targets:
-            if not target.groups or statistics is None:
-                found.append(target.magnitudes())
-                continue
-            if self._scorer is None:
-                scores = target.magnitudes()
-            else:
+            if self._scorer and statistics and target.groups:
                 by_group = [
                     scoring.score(self._scorer, statistics, g) for g in target.groups
                 ]
                 scores = np.sum(by_group, axis=0)
-            for group in target.groups:
-                scores[~statistics.keep[group.ids]] = -np.inf
-            scores[np.argmax(scores)] = np.inf  # A group keeps its best unit.
+            else:
+                scores = target.magnitudes()
+            if statistics:
+                for group in target.groups:
+                    scores[~statistics.keep[group.ids]] = -np.inf
+            if target.pattern.keeps_one:
+                scores[np.argmax(scores)] = np.inf
             found.append(scores)
         return found
 
@@ -217,5 +216,15 @@ class Pruning(Action):
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
         self.starts, self.released = state["starts"].tolist(), bool(state["released"])
-        chosen = [state[f"gone_{i}"] for i in range(len(self.sparsifier.targets))]
+        targets = self.sparsifier.targets
+        chosen = [
+            state.get(f"gone_{i}", np.zeros(0, bool)) for i in range(len(targets))
+        ]
+        for target, gone in zip(targets, chosen, strict=True):
+            if not target.fits(gone):
+                raise ValueError(
+                    f"{self.title}: the stored mask of {target.parameters[0].name} "
+                    "does not fit its weights, so the schedule cannot go on. Start a "
+                    "new run from those weights."
+                )
         self.sparsifier.assign(chosen)

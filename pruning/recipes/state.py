@@ -89,8 +89,9 @@ def restore_masks(sparsifier: Sparsifier, model: keras.Model, state: State) -> N
     names = {id(v): name for v, name in _stored_names(model, state, "The state")}
     chosen = []
     for target in sparsifier.targets:
-        mask = state["model"].get(names[id(target.parameters[0].variable)] + _MASK)
-        known = None if mask is None else target.pattern.scores(mask.astype(float)) == 0
+        parameter, blocks = next(iter(target.blocks.items()))
+        mask = state["model"].get(names[id(parameter.variable)] + _MASK)
+        known = None if mask is None else blocks.scores(mask.astype(float)) == 0
         chosen.append(target.gone if known is None else known)
     sparsifier.assign(chosen)
 

@@ -34,6 +34,12 @@ class TrainableParamsModifier(Modifier):
             chosen = selectors.select(
                 context.parameters, self.params, self.params_strict
             )
+        if optimizers.is_multiple(model.optimizer):
+            with self.blaming():
+                raise ValueError(
+                    "a `MultiOptimizer` cannot change which weights it trains. Compile "
+                    "with one optimizer, or set `trainable` yourself before `compile`."
+                )
         variables = [p.variable for p in chosen if "float" in p.variable.dtype]
         _train_later(model, variables if self.trainable else [])
         before: list[bool] = []

@@ -28,6 +28,17 @@ def test_masks_hold_under_fit_on_a_model_that_was_fitted_before(optimizer):
     np.testing.assert_allclose(zoo.predict(small, x), zoo.predict(model, x), atol=1e-5)
 
 
+def test_masks_hold_on_the_averages_of_an_optimizer_that_comes_later():
+    model = zoo.chain((3,), layers.Dense(4, "sigmoid", name="a"), layers.Dense(2))
+    x, y = zoo.batch(model)
+    unitprune.UnitPruner(model, (x, y)).prune_layer("a", 0.5)
+    model.compile(keras.optimizers.Adam(use_ema=True), LOSS)
+
+    model.fit(x, y, batch_size=4, verbose=0)
+
+    assert model.layers[1].kernel.numpy().any(axis=1).sum() == 2
+
+
 def test_the_users_constraint_still_applies_and_nan_is_cleared():
     last = layers.Dense(2, kernel_constraint=keras.constraints.UnitNorm(), name="b")
     model = zoo.chain((3,), layers.Dense(4, "sigmoid", name="a"), last)
