@@ -24,9 +24,11 @@ class Analysis:
             example.
         params: The number of weights, trainable or not.
         groups: The sets of units that go together, locked ones included.
-        uncounted: Layers with no rule whose MACs are missing from `macs`.
+        uncounted: Layers whose MACs cannot be known, and are missing from `macs`.
         group_costs: For each group by name, the MACs and the parameters of the
             weights that shrink with it.
+        whole_layers: The layers whose inside is not followed, each with its `name`,
+            `reason`, `macs` and `params`.
     """
 
     macs: int
@@ -34,8 +36,39 @@ class Analysis:
     groups: tuple[Group, ...]
     uncounted: tuple[str, ...]
     group_costs: Mapping[str, tuple[int, int]]
+    whole_layers: tuple[costs.WholeLayer, ...]
 
     def __repr__(self) -> str:
+        lines = [self._groups_table() if self.groups else "No units can be removed."]
+        if self.whole_layers:
+            rows = [
+                (layer.name, layer.kind, f"{layer.macs:,}", f"{layer.params:,}")
+                for layer in self.whole_layers
+            ]
+            headers = ("Stays whole", "Class", "MACs", "Parameters")
+            lines += ["", tables.table(headers, rows, 2)]
+        lines.append(
+            f"\n{self.macs:,} MACs for one example, {self.params:,} parameters."
+        )
+        if self.uncounted:
+            lines.append(f"The MACs leave out: {checks.listing(self.uncounted)}.")
+        lines += [
+            f"{g.name} is {_status(g)}: {g.locked or g.inexact}."
+            for g in self.groups
+            if not g.maskable
+        ]
+        return "\n".join([*lines, *map(str, self.whole_layers)])
+
+    def _groups_table(self) -> str:
+        headers = (
+            "Group",
+            "Status",
+            "Units",
+            "Producers",
+            "Consumers",
+            "MACs",
+            "Parameters",
+        )
         rows = [
             (
                 g.name,
@@ -47,30 +80,7 @@ class Analysis:
             )
             for g in self.groups
         ]
-        lines = [
-            tables.table(
-                (
-                    "Group",
-                    "Status",
-                    "Units",
-                    "Producers",
-                    "Consumers",
-                    "MACs",
-                    "Parameters",
-                ),
-                rows,
-                2,
-            ),
-            f"\n{self.macs:,} MACs for one example, {self.params:,} parameters.",
-        ]
-        if self.uncounted:
-            lines.append(f"The MACs leave out: {checks.listing(self.uncounted)}.")
-        lines += [
-            f"{g.name} is {_status(g)}: {g.locked or g.inexact}."
-            for g in self.groups
-            if not g.maskable
-        ]
-        return "\n".join(lines)
+        return tables.table(headers, rows, 2)
 
 
 def _status(group: Group) -> str:
@@ -92,6 +102,7 @@ def analyze(model: keras.Model, data: Any = None) -> Analysis:
         structure.groups,
         costs.uncounted(structure),
         costs.by_group(structure),
+        costs.whole_layers(structure),
     )
 
 

@@ -20,18 +20,10 @@ def size(structure: Structure, variable: Any, keep: Keep) -> int:
 
 def node_macs(structure: Structure, node: Node, keep: Keep) -> int | None:
     """The MACs of one call for one example, or None if they are not known."""
-    facts = structure.facts[node]
-    if facts.macs is not None:
-        return (
-            sum(_kept(cost, keep) for cost in facts.macs)
-            // structure.network.batch_size
-        )
-    if facts.role is not Role.OPAQUE and not facts.made:
-        return 0
-    has_matrix = any(len(w.shape) > 1 for w in getattr(node.op, "weights", ()))
-    name = type(node.op).__name__.lower()
-    multiplies = any(w in name for w in ("attention", "dot", "einsum", "matmul"))
-    return None if has_matrix or multiplies else 0
+    costs = structure.costs[node]
+    if costs is None:
+        return None
+    return sum(_kept(cost, keep) for cost in costs) // structure.network.batch_size
 
 
 def _kept(cost: Cost, keep: Keep) -> int:
@@ -45,10 +37,53 @@ def macs(structure: Structure, keep: Keep) -> int:
 
 
 def uncounted(structure: Structure) -> tuple[str, ...]:
-    """Layers that may multiply matrices, and that `macs` leaves out."""
+    """Layers whose MACs cannot be known, and that `macs` leaves out.
+
+    They run code outside the backend's graph, or on a size that only the data tells.
+    """
+    unknown = (node for node, costs in structure.costs.items() if costs is None)
+    return tuple(dict.fromkeys(map(structure.network.name, unknown)))
+
+
+@dataclasses.dataclass(frozen=True)
+class WholeLayer:
+    """A layer that no cut can make cheaper, since its inside is not followed.
+
+    Attributes:
+        name: Its name.
+        kind: The name of its class.
+        reason: Why, as the rest of a sentence that starts with the layer.
+        macs: Its MACs for one example, over all its calls.
+        params: The number of its weights.
+    """
+
+    name: str
+    kind: str
+    reason: str
+    macs: int
+    params: int
+
+    def __str__(self) -> str:
+        return f"{self.name!r} ({self.kind}) stays whole: it {self.reason}."
+
+
+def whole_layers(structure: Structure) -> tuple[WholeLayer, ...]:
+    """The layers that could not be opened, and those with MACs that no rule follows."""
     network, keep = structure.network, structure.keep_all()
-    unknown = (n for n in network.nodes if node_macs(structure, n, keep) is None)
-    return tuple(dict.fromkeys(map(network.name, unknown)))
+    calls: dict[int, list[Node]] = {}
+    for node in network.nodes:
+        if structure.facts[node].role is Role.OPAQUE:
+            calls.setdefault(id(node.op), []).append(node)
+    found = []
+    for key, nodes in calls.items():
+        first = nodes[0]
+        total = sum(node_macs(structure, node, keep) or 0 for node in nodes)
+        weights = sum(math.prod(w.shape) for w in getattr(first.op, "weights", ()))
+        reason = network.reasons.get(key, structure.facts[first].obstacle)
+        if total or key in network.reasons:
+            kind = type(first.op).__name__
+            found.append(WholeLayer(network.name(first), kind, reason, total, weights))
+    return tuple(found)
 
 
 def params(structure: Structure, keep: Keep) -> int:
@@ -155,6 +190,6 @@ def _costs(structure: Structure, measure: str) -> Iterator[tuple[float, Sequence
                 [x for x in weight.axes if x is not None],
             )
         return
-    for node in structure.network.nodes:
-        for whole, factors in structure.facts[node].macs or ():
+    for costs in structure.costs.values():
+        for whole, factors in costs or ():
             yield whole / structure.network.batch_size, factors

@@ -100,6 +100,8 @@ class Facts:
         offset: Its bias or mean, which can take up a constant.
         norm: Its variables, if it is batch norm.
         macs: Its multiply-accumulates for a batch. None: not declared.
+        open_size: Whether they depend on a size that only the data tells.
+        obstacle: Why it does not follow some units, or any.
     """
 
     role: Role = Role.OPAQUE
@@ -118,6 +120,8 @@ class Facts:
     offset: Offset | None = None
     norm: Norm | None = None
     macs: list[Cost] | None = None
+    open_size: bool = False
+    obstacle: str = ""
 
 
 class Ledger:
@@ -198,6 +202,8 @@ class Flow:
         self.obstacle = "works along another axis"
         maker = self.network.makers.get(self.node.inputs[index])
         origin = repr(self.network.name(maker)) if maker else "a model input"
+        if maker and (reason := self.network.reasons.get(id(maker.op))):
+            origin += f", which {reason}"
         ids = self.new(shape[axis])
         self.lock(ids, f"{self.label} ties them to the fixed width of {origin}")
         return ids
@@ -296,11 +302,11 @@ class Flow:
 
     def cost(self, sizes: Sequence[Any], *factors: Ids | None) -> None:
         """Adds as many MACs as the product of `sizes`, in step with some units."""
-        if None not in sizes:
-            cost = Cost(
-                math.prod(sizes), tuple(ids for ids in factors if ids is not None)
-            )
-            self.facts.macs = [*(self.facts.macs or ()), cost]
+        if None in sizes:
+            self.facts.open_size = True
+            return
+        cost = Cost(math.prod(sizes), tuple(ids for ids in factors if ids is not None))
+        self.facts.macs = [*(self.facts.macs or ()), cost]
 
     def width(self, field: str, ids: Ids) -> None:
         """States that a config field counts these units."""

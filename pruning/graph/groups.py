@@ -80,6 +80,7 @@ def _declare(network: Network, ledger: Ledger, node: Node) -> Flow:
             f"{reason}. Move that part into a layer of its own, or register a rule "
             "with `unitprune.rule`"
         )
+    flow.facts.obstacle = flow.obstacle
     if flow.facts.role is Role.OPAQUE and flow.facts.variables:
         flow.facts.role = Role.OTHER
     for tensor in node.inputs:

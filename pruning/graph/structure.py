@@ -9,11 +9,12 @@ import keras
 import numpy as np
 
 from unitprune import checks
+from unitprune.graph import counting, parts
 from unitprune.graph.backend import Tensor
-from unitprune.graph.flow import Facts, Role, Units, Weight
+from unitprune.graph.flow import Cost, Facts, Role, Units, Weight
 from unitprune.graph.linear import Ids, Linear
 from unitprune.graph.network import Network
-from unitprune.graph.steps import Node
+from unitprune.graph.steps import Entry, Node, Piece
 
 # One bool for each unit id of a network: True for the units that stay.
 Keep = np.ndarray
@@ -101,6 +102,28 @@ class Structure:
         return [
             each for node in self.network.nodes for each in (*self.inner[node], node)
         ]
+
+    @functools.cached_property
+    def costs(self) -> dict[Node, list[Cost] | None]:
+        """The parts of each node's MACs for a batch. None if they cannot be known."""
+        return {node: self._costs_of(node) for node in self.network.nodes}
+
+    def _costs_of(self, node: Node) -> list[Cost] | None:
+        """What the rule declares, and as a constant what else the backend finds."""
+        facts = self.facts[node]
+        if facts.open_size:
+            return None
+        declared = facts.macs or []
+        built_in = isinstance(node.op, Piece | Entry) or parts.is_stock(
+            parts.stock_class(node.op)
+        )
+        if built_in and (facts.macs is not None or facts.role is not Role.OPAQUE):
+            return declared
+        counted = counting.call_macs(self.network, node)
+        if counted is None:
+            return facts.macs
+        rest = counted - sum(cost.whole for cost in declared)
+        return [*declared, Cost(rest, ())] if rest > 0 else declared
 
     @functools.cached_property
     def by_name(self) -> dict[str, Group]:

@@ -12,6 +12,8 @@ from unitprune.graph.structure import Group, Structure
 from unitprune.methods import allocation
 
 _DEEP_ENOUGH, _VECTOR = 0.75, 8
+# A refusal names the costliest layers that stay whole, down to this share.
+_MOST_NAMED, _LEAST_NAMED = 3, 0.01
 
 
 def free_groups(
@@ -92,6 +94,7 @@ class Budget:
         whole: float | None = None,
     ) -> None:
         checks.optional_integers(1, round_to=round_to)
+        self._structure = structure
         self.measure, self.cost = measure, costs.by_width(structure, groups, measure)
         self.widths = [allocation.allowed_widths(g.width, round_to) for g in groups]
         self.preferred = self.widths
@@ -120,7 +123,27 @@ class Budget:
             raise ValueError(
                 f"`keep_{self.measure}={share:g}` cannot be reached: the least is "
                 f"{self.least_share:g}, with all {len(self.widths)} prunable group(s) "
-                "at their narrowest. Raise the budget, exclude less, or lower "
-                "`round_to`. `print(unitprune.analyze(model))` shows what is locked."
+                f"at their narrowest. {self._whole_layers()}Raise the budget, exclude "
+                "less, or lower `round_to`. `print(unitprune.analyze(model))` shows "
+                "what is locked."
             )
         return limit
+
+    def _whole_layers(self) -> str:
+        """Sentences on the layers that take much of the measure, and cannot shrink."""
+        found = []
+        for layer in costs.whole_layers(self._structure):
+            amount = {"macs": layer.macs, "params": layer.params}.get(self.measure)
+            # With no groups at all, such layers are the cause whatever they cost.
+            share = amount / self._whole if amount and self._whole else 0
+            if share >= _LEAST_NAMED or not self.widths:
+                found.append((share, layer))
+        found.sort(key=lambda pair: -pair[0])
+        what = "MACs" if self.measure == "macs" else "parameters"
+        sentences = [
+            f"{layer} It has {share:.1%} of the {what}. " if share else f"{layer} "
+            for share, layer in found[:_MOST_NAMED]
+        ]
+        if more := len(found[_MOST_NAMED:]):
+            sentences.append(f"{more} more layer(s) stay whole. ")
+        return "".join(sentences)

@@ -3,15 +3,15 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
 from unitprune import progress
-from unitprune.graph import costs, rebuild
+from unitprune.graph import pieces, rebuild
 from unitprune.graph.flow import Role
-from unitprune.graph.steps import Node, Piece
+from unitprune.graph.steps import Node, Piece, Step, Whole, fill, refs
 from unitprune.graph.structure import Group, Keep, Structure
 from unitprune.methods import runtimes
 from unitprune.methods.runtimes import Job, Runtime
@@ -20,6 +20,15 @@ from unitprune.methods.runtimes import Job, Runtime
 _ALL_WIDTHS, _SOME_WIDTHS, _LITERT_WIDTHS = 12, 4, 3
 _ROUNDS, _SECONDS = 5, 1.0
 _JOBS_AT_ONCE = 200
+# The settings that change a layer's time, and do not show in any shape of its own.
+_SETTINGS = ("strides", "dilation_rate", "padding", "pool_size", "size", "data_format")
+
+
+class _Trial(NamedTuple):
+    """A cut to time, and the share of a side's units that it keeps."""
+
+    share: float
+    keep: Keep
 
 
 @dataclasses.dataclass(eq=False)
@@ -69,7 +78,7 @@ class LatencyCost:
         self._structure, self._groups, self._widths = structure, groups, widths
         self._runtime = runtime
         self._blocks = [block for block in self._find_blocks() if block.sides]
-        self._measure(seconds)
+        self._measure()
         self._fixed = max(0, seconds - sum(block.seconds for block in self._blocks))
         self._touched = [
             [b for b in self._blocks if any(side.per_unit[index] for side in b.sides)]
@@ -127,12 +136,13 @@ class LatencyCost:
         full = np.array([group.width for group in self._groups])
         return _Side(held / full / len(ids), 1 - held.sum() / len(ids))
 
-    def _trials(self, side: _Side) -> Iterator[tuple[float, Keep]]:
+    def _trials(self, side: _Side) -> Iterator[_Trial]:
         """Some cuts of a side's groups, narrowest first, each with its share."""
         own = np.flatnonzero(side.per_unit).tolist()
         levels = max(len(self._widths[index]) for index in own) - 1
         most = _ALL_WIDTHS if levels < _ALL_WIDTHS else _SOME_WIDTHS
-        count = min(levels, most if self._runtime.name == "keras" else _LITERT_WIDTHS)
+        most = most if self._runtime.name == "keras" else _LITERT_WIDTHS
+        count = max(1, min(levels, most))
         for step in range(count):
             keep, share = self._structure.keep_all(), side.fixed
             for index in own:
@@ -140,43 +150,44 @@ class LatencyCost:
                 width = allowed[round(step / count * (len(allowed) - 1))]
                 keep[group.start + width : group.start + group.width] = False
                 share += side.per_unit[index] * width
-            yield share, keep
+            yield _Trial(share, keep)
 
-    def _measure(self, seconds: float) -> None:
-        """Times each distinct block once. What cannot run alone goes by its MACs."""
-        structure, whole = self._structure, self._structure.keep_all()
-        rate = seconds / max(1, costs.macs(structure, whole))
-        keys, wanted = {}, {}
+    def _measure(self) -> None:
+        """Times each distinct block once, whole and at some cuts of each side."""
+        whole = self._structure.keep_all()
+        trials = {
+            side: list(self._trials(side))
+            for block in self._blocks
+            for side in block.sides
+        }
+        # With all of a block's sides at their narrowest.
+        narrowest = {
+            block: np.logical_and.reduce([trials[side][0].keep for side in block.sides])
+            for block in self._blocks
+        }
+        wanted = {}
         for block in self._blocks:
-            cuts = [[(1.0, whole)], *(list(self._trials(side)) for side in block.sides)]
-            if len(block.sides) == 2:  # Both at their narrowest.
-                cuts[0].append((0, cuts[1][0][1] & cuts[2][0][1]))
-            keys[block] = [
-                [(x, self._key(block, k), k) for x, k in each] for each in cuts
-            ]
-            if not isinstance(block.nodes[0].op, Piece):
-                wanted.update(
-                    {key: (block, k) for each in keys[block] for _, key, k in each}
-                )
+            cuts = [trial.keep for side in block.sides for trial in trials[side]]
+            for keep in (whole, narrowest[block], *cuts):
+                wanted[self._key(block, keep)] = block, keep
         times = self._time_all(wanted)
 
-        def time(block: _Block, key: str, keep: Keep) -> float:
-            macs = costs.node_macs(structure, block.nodes[0], keep) or 0
-            return max(times.get(key, rate * macs), 1e-9)
+        def time(block: _Block, keep: Keep) -> float:
+            return max(times[self._key(block, keep)], 1e-9)
 
-        for block, ((full, *corner), *sides) in keys.items():
-            block.seconds = time(block, *full[1:])
-            for side, trials in zip(block.sides, sides, strict=True):
-                side.shares = [*(trial[0] for trial in trials), 1]
-                side.ratios = [
-                    *(time(block, *x[1:]) / block.seconds for x in trials),
-                    1,
-                ]
-            if corner:
+        for block in self._blocks:
+            block.seconds = time(block, whole)
+            for side in block.sides:
+                cut = [time(block, trial.keep) for trial in trials[side]]
+                side.shares = [*(trial.share for trial in trials[side]), 1]
+                side.ratios = [*(seconds / block.seconds for seconds in cut), 1]
+            if len(block.sides) == 2:
                 first, second = (max(1 - side.ratios[0], 0.05) for side in block.sides)
-                twice = first + second - 1 + time(block, *corner[0][1:]) / block.seconds
+                saved = 1 - time(block, narrowest[block]) / block.seconds
                 block.overlap = np.clip(
-                    twice / (first * second), 0, 1 / max(first, second)
+                    (first + second - saved) / (first * second),
+                    0,
+                    1 / max(first, second),
                 )
 
     def _time_all(self, wanted: dict[str, tuple[_Block, Keep]]) -> dict[str, float]:
@@ -198,9 +209,9 @@ class LatencyCost:
                 bar.advance(len(jobs))
         return times
 
-    def _shapes(self, node: Node, keep: Keep) -> list[list[int]]:
+    def _shapes(self, tensors: Sequence[int], keep: Keep) -> list[list[int]]:
         structure, shapes = self._structure, []
-        for tensor in node.inputs:
+        for tensor in tensors:
             shape = list(structure.network.specs[tensor].shape)
             shape[:1] = [self._runtime.batch_size * structure.network.rows(tensor)][
                 : len(shape)
@@ -212,28 +223,55 @@ class LatencyCost:
 
     def _key(self, block: _Block, keep: Keep) -> str:
         """Equal for blocks that do the same work."""
-        structure, parts = self._structure, [self._shapes(block.nodes[0], keep)]
+        structure = self._structure
+        parts: list[Any] = [self._shapes(block.nodes[0].inputs, keep)]
         for node in block.nodes:
             facts = structure.facts[node]
             sizes = [
                 structure.kept_shape(variable, keep) for variable in facts.variables
             ]
-            strides = getattr(node.op, "strides", None)
-            parts.append([type(node.op), facts.activation, strides, sizes])  # type: ignore[list-item]
+            settings = [getattr(node.layer, name, None) for name in _SETTINGS]
+            parts.append([type(node.op), facts.activation, settings, sizes])
         return repr(parts)
+
+    def _narrow(self, node: Node, keep: Keep) -> Node:
+        """A call on its own, with the widths of a cut."""
+        if not isinstance(node.op, Piece):
+            return rebuild.narrow_call(self._structure, keep, node)
+        if not pieces.halves(node.layer):  # It only reshapes.
+            return node
+        whole: Any = self._wholes[node]
+        narrow = rebuild.narrow_call(self._structure, keep, whole)
+        tensors, specs = refs(whole.arguments), self._structure.network.specs
+        inputs = [
+            keras.KerasTensor(shape, specs[tensor].dtype)
+            for tensor, shape in zip(tensors, self._shapes(tensors, keep), strict=True)
+        ]
+        args, kwargs = fill(whole.arguments, inputs)
+        narrow.op(*args, **kwargs)  # Builds it.
+        return dataclasses.replace(node, op=type(node.op)(narrow.op))
+
+    @functools.cached_property
+    def _wholes(self) -> dict[Step, Whole]:
+        """For each piece of a layer, the call of the whole layer."""
+        found, waiting = {}, list(self._structure.network.root.steps)
+        while waiting:
+            step = waiting.pop()
+            if isinstance(step, Whole):
+                found.update(dict.fromkeys(step.steps, step))
+            waiting += getattr(step, "steps", ())
+        return found
 
     def _job(self, block: _Block, keep: Keep) -> Job:
         network, first = self._structure.network, block.nodes[0]
-        copies = [
-            rebuild.narrow_call(self._structure, keep, node) for node in block.nodes
-        ]
+        copies = [self._narrow(node, keep) for node in block.nodes]
         rng = np.random.default_rng(0)
         inputs = [
             np.resize(rng.random(1009, np.float32), shape).astype(
                 network.specs[tensor].dtype
             )
             for tensor, shape in zip(
-                first.inputs, self._shapes(first, keep), strict=True
+                first.inputs, self._shapes(first.inputs, keep), strict=True
             )
         ]
 
@@ -244,7 +282,7 @@ class LatencyCost:
 
         run([keras.KerasTensor(x.shape, x.dtype.name) for x in inputs])  # Builds them.
         return Job(
-            run, [v for n in copies for v in getattr(n.op, "variables", ())], inputs
+            run, [v for n in copies for v in getattr(n.layer, "variables", ())], inputs
         )
 
 

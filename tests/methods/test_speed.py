@@ -6,9 +6,11 @@ import pytest
 
 import unitprune
 from tests import zoo
-from unitprune.graph import groups, litert
+from unitprune.backend import macs
+from unitprune.graph import costs, groups, litert
 from unitprune.graph.examples import Chunk
 from unitprune.methods import runtimes
+from unitprune.methods.speed import SpeedBudget
 
 
 def seconds(variables):
@@ -67,23 +69,34 @@ def test_an_unreachable_speedup_says_what_can_be_reached(machine):
 @pytest.mark.parametrize(
     "name", ["attention", "recurrent", "inverted_residual", "sliced", "video"]
 )
-def test_every_kind_of_layer_can_be_timed(name):
-    from unitprune.methods.speed import SpeedBudget
+def test_every_kind_of_layer_can_be_timed(name, monkeypatch):
+    """A call takes 1e6 and 7 for each MAC that it runs, so no one rate would fit."""
 
-    structure, _ = groups.open_model(zoo.MODELS[name](), None)
-    free, sample = (
-        [g for g in structure.groups if g.maskable],
-        Chunk([zoo.batch(structure.model)[0]], None),
+    def duration(job):
+        inputs = list(map(keras.ops.convert_to_tensor, job.inputs))
+        return 1e6 + 7 * macs.count(job.function, inputs)
+
+    monkeypatch.setattr(
+        runtimes.Runtime, "runners", lambda self, jobs: list(map(duration, jobs))
     )
+    monkeypatch.setattr(runtimes, "take_turns", lambda times, *_: np.array([times]))
+    structure, _ = groups.open_model(zoo.MODELS[name](), None)
+    free = [g for g in structure.groups if g.maskable]
+    sample = Chunk([zoo.batch(structure.model)[0]], None)
     budget = SpeedBudget(
         structure, free, runtimes.Runtime("keras", 3), sample, 3, structure
     )
     full = np.array([group.width for group in free])
+    narrowest = np.array([widths[0] for widths in budget.widths])
+    work = costs.by_width(structure, free, "macs")
 
-    for index, widths in enumerate(budget.widths):
-        narrower = np.where(np.arange(len(free)) == index, widths[0], full)
-        change = budget.cost.change(full, index, widths[:1] - full[index])
-        assert change == pytest.approx(budget.cost(narrower) - budget.cost(full))
+    for index in range(len(free)):
+        narrower = np.where(np.arange(len(free)) == index, narrowest, full)
+        saved = 7 * 3 * (work(full) - work(narrower))
+        change = budget.cost.change(full, index, narrower[index] - full[index])
+        assert budget.cost(full) - budget.cost(narrower) == pytest.approx(saved, 0.1)
+        assert -change == pytest.approx(saved, 0.1)
+    assert (narrowest < full).any()
 
 
 @pytest.mark.parametrize(("name", "error"), [("litert", 1e-4), ("litert_int8", 0.2)])

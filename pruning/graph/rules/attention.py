@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from unitprune.graph import pieces
+from unitprune.graph import counting, pieces
 from unitprune.graph.flow import Flow, Role
 from unitprune.graph.linear import Ids, View
 from unitprune.graph.rules import dense
@@ -107,7 +107,10 @@ def _contract(flow: Flow, operands: Any, terms: list[str]) -> None:
     if ids is not None:
         flow.emit(terms[-1].index(letter), ids)
     flow.facts.role = Role.OTHER
-    flow.cost(list(sizes.values()) if len(operands) > 1 else [0], ids)
+    if len(operands) == 2:
+        flow.cost(list(sizes.values()), ids)
+    elif len(operands) > 2:  # The backend chooses the order of the products.
+        flow.cost([counting.call_macs(flow.network, flow.node)], ids)
 
 
 @rule("ops.Einsum")

@@ -52,8 +52,8 @@ def dense(layer: keras.layers.Dense, flow: Flow) -> None:
 
 @rule(keras.layers.Embedding)
 def embedding(layer: keras.layers.Embedding, flow: Flow) -> None:
-    flow.facts.macs = []
     if is_plain(layer, flow):
+        flow.facts.macs = []
         flow.weight(layer.embeddings, (flow.produce(width="output_dim"),))
 
 

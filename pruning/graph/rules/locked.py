@@ -28,12 +28,19 @@ REASONS = {
     "scales its kernel by a norm that any cut would change": """
         SpectralNormalization TernaryDense""",
 }
+# They multiply no matrices, and most cannot be traced outside TensorFlow.
+_WITHOUT_MACS = layers(
+    """CategoryEncoding Discretization HashedCrossing Hashing IntegerLookup Masking
+    StringLookup TextVectorization"""
+)
 
 
 def _register(reason: str, names: str) -> None:
     @rule(*layers(names))
     def locked(layer: Any, flow: Flow) -> None:
         flow.obstacle = reason
+        if isinstance(layer, tuple(_WITHOUT_MACS)):
+            flow.facts.macs = []
 
 
 for _reason, _names in REASONS.items():

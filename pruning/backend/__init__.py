@@ -1,0 +1,1 @@
+"""What has to be written once for each of Keras's backends."""

@@ -1,0 +1,54 @@
+"""The multiply-accumulates of a call that no rule describes, from the backend."""
+
+import dataclasses
+import warnings
+from collections.abc import Collection
+from typing import Any
+
+import keras
+import numpy as np
+
+from unitprune.backend import macs
+from unitprune.graph import parts, sequences
+from unitprune.graph.network import Network
+from unitprune.graph.steps import Node
+
+
+def call_macs(network: Network, node: Node) -> int | None:
+    """The MACs of a call for the network's batch, or None if they cannot be known."""
+    masked = network.masked.intersection(node.inputs)
+    # Those only may carry a mask. A layer can need it, or be unable to take one.
+    for tensors in (masked, ()) if masked else [()]:
+        try:
+            return _count(network, node, tensors)
+        except Exception:  # A user's layer can raise anything.
+            continue
+    return None
+
+
+def _count(network: Network, node: Node, masked: Collection[int]) -> int:
+    if isinstance(node.op, keras.Layer):  # Whatever `call` stores goes to a copy.
+        node = dataclasses.replace(node, op=parts.twin(node.op))
+
+    def call(xs: list[Any]) -> list[Any]:
+        inputs = [
+            sequences.with_mask(x, keras.ops.ones(tuple(x.shape[:-1]), "bool"))
+            if tensor in masked
+            else x
+            for tensor, x in zip(node.inputs, xs, strict=True)
+        ]
+        with keras.StatelessScope():
+            return node(inputs, as_it_is=True)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return macs.count(call, [_probe(network.specs[t]) for t in node.inputs])
+
+
+def _probe(spec: keras.KerasTensor) -> Any:
+    """Values from 0 to 1. Integers are 1, which is a real token and no padding."""
+    if "float" in spec.dtype:
+        values = np.random.default_rng(0).random(spec.shape, np.float32)
+    else:
+        values = np.ones(spec.shape, str if spec.dtype == "string" else spec.dtype)
+    return keras.ops.convert_to_tensor(values, spec.dtype)
