@@ -55,6 +55,7 @@ def test_llama_is_counted_and_says_why_its_blocks_stay_whole():
     )
     # Keys and values are half as wide as queries, and the MLP has a gate.
     block = STEPS * (3 * WIDTH * WIDTH + 3 * WIDTH * MLP) + SCORES
+    block += 2 * STEPS * 2  # Rotary angles of queries and keys: positions by 2 rates.
 
     analysis = unitprune.analyze(model, TEXT)
 
