@@ -3,6 +3,7 @@ VENV ?= .venv
 # Another supported Keras: make test VENV=.venv-3.15 PIN='keras==3.15.*'
 PIN ?= keras
 EXTRAS ?= dev
+LOWEST ?= .venv-lowest
 BIN := $(VENV)/bin
 
 # A strict editable install, which mypy needs, links the files one by one.
@@ -10,13 +11,13 @@ BIN := $(VENV)/bin
 FILES := $(shell find pruning data models gin_configs -name '*.py' -o -name '*.gin' | sort)
 INSTALLED := $(VENV)/installed-$(firstword $(shell echo $(FILES) | cksum))
 
-.PHONY: install demo lint test test-extras format
+.PHONY: install demo lint test test-extras test-lowest install-lowest format
 
 install: $(INSTALLED)
 
 $(INSTALLED): setup.py
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -e '.[$(EXTRAS)]' '$(PIN)' --config-settings editable_mode=strict
+	$(BIN)/pip install --quiet -e '.[$(EXTRAS)]' '$(PIN)' $(PIP_FLAGS) --config-settings editable_mode=strict
 	rm -f $(VENV)/installed-*
 	touch $@
 
@@ -36,6 +37,16 @@ test: lint
 test-extras:
 	$(MAKE) install VENV=.venv-extras EXTRAS=dev,hub,rl
 	.venv-extras/bin/pytest -q -n 2 --dist loadfile tests/extras
+
+# A fresh environment with every extra, and each requirement at its lower bound.
+install-lowest:
+	$(PYTHON) -m venv --clear $(LOWEST)
+	grep -oE '[A-Za-z0-9_-]+>=[0-9.]+' setup.py | sed 's/>=/==/' > $(LOWEST)/bounds.txt
+	$(MAKE) install VENV=$(LOWEST) EXTRAS=dev,hub,rl,cub200 PIP_FLAGS='-c $(LOWEST)/bounds.txt'
+
+test-lowest: install-lowest
+	$(MAKE) test VENV=$(LOWEST)
+	$(LOWEST)/bin/pytest -q -n 2 --dist loadfile tests/extras
 
 format: install
 	$(BIN)/ruff format .

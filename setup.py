@@ -10,7 +10,7 @@ FOLDERS = {
     "unitprune.models": "models",
     "unitprune.gin_configs": "gin_configs",
 }
-EXPORT = ["ai-edge-litert", "onnxruntime", "tf2onnx"]
+EXPORT = ["ai-edge-litert>=2.2", "onnxruntime>=1.23", "tf2onnx>=1.17"]
 
 setuptools.setup(
     name="unitprune",
@@ -25,48 +25,53 @@ setuptools.setup(
         *(f"unitprune.{name}" for name in setuptools.find_packages("pruning")),
     ],
     package_data={"unitprune": ["py.typed"], "unitprune.gin_configs": ["*.gin"]},
+    # `make test-lowest` installs each "name>=version" in this file at that version.
     install_requires=[
         "absl-py>=2.1",
         "filelock>=3.16",
         "gin-config>=0.5",
         "gymnasium>=1.0",
-        "importlib_resources",  # TFDS imports it without declaring it.
+        "importlib_resources>=6.4",  # TFDS imports it without declaring it.
         "keras>=3.15,<3.17",
-        "matplotlib>=3.8",
-        "numpy>=1.26",
-        "pillow>=10.3",
+        "matplotlib>=3.9",
+        "numpy>=2.0.2",
+        "pillow>=11.3",  # The first whose wheels read AVIF.
         "pydantic>=2.7",
         "pyyaml>=6.0.1",
         "regex>=2024.4.16",
-        "scikit-learn>=1.4",
+        "scikit-learn>=1.5",
+        "scipy>=1.14",
         "simpleeval>=1.0",
-        "scipy>=1.11",
         "tabulate>=0.9",
-        "tensorboard",  # `tf.summary` imports it without declaring it.
+        "tensorboard>=2.22",  # `tf.summary` imports it without declaring it.
         "tensorflow>=2.22",
         "tensorflow-datasets>=4.9.10",
         "threadpoolctl>=3.5",
         "tqdm>=4.66",
     ],
     extras_require={
-        "cub200": ["opencv-python-headless"],  # TFDS reads its masks with OpenCV.
+        "cub200": ["opencv-python-headless>=4.10.0.84"],  # TFDS reads masks with it.
         "export": EXPORT,
-        # keras-hub 0.32 cannot be imported on Keras 3.16.
-        "hub": ["keras<3.16", "keras-hub>=0.32", "safetensors"],
-        "rl": ["stable-baselines3>=2.4"],
+        "hub": [
+            "keras<3.16",  # keras-hub 0.32 cannot be imported on Keras 3.16.
+            "keras-hub>=0.32",
+            "safetensors>=0.5",
+            "tokenizers>=0.22,<1",  # Its byte-pair tokenizers fail with 1.0.
+        ],
+        "rl": ["stable-baselines3>=2.5"],
         "dev": [
             *EXPORT,
-            "build",
-            "hypothesis",
-            "import-linter",
-            "jax",
-            "mypy",
-            "pandas",
-            "pytest",
-            "pytest-xdist",
-            "ruff",
-            "types-PyYAML",
-            "types-regex",
+            "build>=1.2.1",
+            "hypothesis>=6.140",
+            "import-linter>=2.18",
+            "jax>=0.10.2",
+            "mypy>=2.5",
+            "pandas>=2.2.2",
+            "pytest>=9.0",
+            "pytest-xdist>=3.8",
+            "ruff>=0.17.8",
+            "types-PyYAML>=6.0.12.20240311",
+            "types-regex>=2024.4.16.20240423",
         ],
     },
     entry_points={"console_scripts": ["unitprune = unitprune.cli.main:main"]},
