@@ -1,1 +1,7 @@
 """Architectures, named models, and reading models from run folders."""
+
+import functools
+
+from unitprune import _submodule
+
+__getattr__ = functools.partial(_submodule, __name__)

@@ -4,6 +4,8 @@ Names load on first use, so importing the package does not start TensorFlow.
 """
 
 import importlib
+import importlib.util
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -67,12 +69,18 @@ _HOMES = {
 }
 
 
+def _submodule(package: str, name: str) -> ModuleType:
+    """Imports a package's module when it is first asked for as an attribute."""
+    public = name.isidentifier() and not name.startswith("_")
+    if not public or importlib.util.find_spec(f"{package}.{name}") is None:
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+    return importlib.import_module(f"{package}.{name}")
+
+
 def __getattr__(name: str) -> Any:
-    if name in ("amc", "data", "models", "pruner", "recipes"):
-        return importlib.import_module(f"{__name__}.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _submodule(__name__, name)
 
 
 def __dir__() -> list[str]:

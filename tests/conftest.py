@@ -6,10 +6,16 @@ os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import gin
-import keras
 import pytest
 
-from tests import stand_ins
+from unitprune.cli import startup
+
+# The commands' kernels, so that the tests compute alike on every processor.
+startup.choose_kernels()
+
+import keras  # noqa: E402
+
+from tests import stand_ins  # noqa: E402
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import gin
 import numpy as np
 import tensorflow as tf
 from PIL import Image
@@ -23,6 +24,16 @@ def train_digits(folder, model="digits_conv", data=None, **settings):
         data_options={**DATA, **(data or {})},
         model_options={"model_arch_name": model},
         **settings,
+    )
+
+
+def use_batch_norm(dropout=False):
+    """For the models that are built from now on."""
+    from unitprune.models import arch
+
+    name = f"{arch.__name__}.generic_convnet"
+    gin.parse_config(
+        [f"{name}.use_batchnorm = True", f"{name}.use_dropout = {dropout}"]
     )
 
 

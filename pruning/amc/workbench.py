@@ -16,7 +16,7 @@ from unitprune.methods.evaluation import Evaluator
 from unitprune.methods.measure import Meter
 from unitprune.methods.objective import Objective
 from unitprune.methods.statistics import Statistics, UnitStats
-from unitprune.training import feed
+from unitprune.training import batch_norm, feed
 from unitprune.training.loop import Loop
 
 _MOMENTUM, _WEIGHT_DECAY = 0.9, 1e-4
@@ -109,18 +109,19 @@ class Workbench:
 
     def train(self, epochs: int, seed: int) -> list[float]:
         """Fine-tunes with a fresh optimizer. Returns top-1 after each epoch."""
-        loop, batches = self._training
+        loop, batches, statistics = self._training
         optimizer, found = self.structure.model.optimizer, []
         for variable in optimizer.variables:
             if variable is not optimizer.learning_rate:
                 variable.assign(keras.ops.zeros_like(variable))
         for epoch in range(epochs):
             loop.run(batches.dataset(seed + epoch), (epoch + 1) * batches.steps, None)
+            statistics.fit()
             found.append(self.evaluate()[0])
         return found
 
     @functools.cached_property
-    def _training(self) -> tuple[Loop, feed.Batches]:
+    def _training(self) -> tuple[Loop, feed.Batches, batch_norm.Statistics]:
         config, model = self._config, self.structure.model
         rate = float(config.ft_learning_rate)
         # Keras's decay is not part of the gradient, so momentum does not amplify it.
@@ -132,7 +133,10 @@ class Workbench:
         batches = feed.Batches(
             model, self._train, self._objective, config.ft_batch_size
         )
-        return Loop(model, self._objective, []), batches
+        statistics = batch_norm.Statistics(
+            self.structure.network, lambda: batches.dataset(0), batches.steps
+        )
+        return Loop(model, self._objective, []), batches, statistics
 
     def plan(self) -> Plan:
         """The units that stay now."""

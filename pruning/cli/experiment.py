@@ -64,7 +64,7 @@ def _run(name: str, function_name: str, args: argparse.Namespace) -> object:
     # In a cluster, only the chief may take it.
     early = os.path.isdir(outdir) and "TF_CONFIG" not in os.environ
     with files.locked(outdir) if early else contextlib.nullcontext():
-        startup.start_tensorflow(args.imports)
+        startup.start_tensorflow(args.imports, outdir)
         # Only this experiment is imported, so its bare name binds.
         module = importlib.import_module(f"unitprune.experiments.{name}")
         function = getattr(module, function_name)

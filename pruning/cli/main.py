@@ -80,3 +80,7 @@ def _run(args: argparse.Namespace) -> int:
 def main() -> None:
     """Runs the command in `sys.argv`, and exits."""
     app.run(_run, flags_parser=_parse)
+
+
+if __name__ == "__main__":
+    main()

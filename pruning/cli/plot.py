@@ -19,7 +19,7 @@ def add_commands(commands: Any) -> None:
         nargs="+",
         type=pathlib.Path,
         metavar="DIR",
-        help="Results of eval_layer or compare, which are averaged, or of amc.",
+        help="Results of eval_layer or compare, or of amc. Like runs are averaged.",
     )
     parser.add_argument(
         "--output",
@@ -36,7 +36,14 @@ def add_commands(commands: Any) -> None:
 
 
 def _run(args: argparse.Namespace) -> str:
-    from unitprune.reports import amc_table, compare_table, plots, records, sweep_table
+    from unitprune.reports import (
+        amc_table,
+        compare_table,
+        grouping,
+        plots,
+        records,
+        sweep_table,
+    )
 
     paths = records.find(
         args.folders, sweep_table.FILE, compare_table.FILE, amc_table.FILE
@@ -57,13 +64,11 @@ def _run(args: argparse.Namespace) -> str:
         args.output or (first.parent if first.is_file() else first) / f"{kinds[0]}.png"
     )
     if kinds[0] == "compare":
-        plots.plot_comparisons(
-            [records.read(compare_table.Row, p) for p in paths], output
-        )
+        plots.plot_comparisons(grouping.read_comparisons(paths), output)
     elif kinds[0] == "amc":
         _plot_searches(paths, output)
     else:
-        plots.plot_sweeps(sweep_table.read(paths), output, args.split)
+        plots.plot_sweeps(grouping.read_sweeps(paths), output, args.split)
     return f"Plot: {output}"
 
 
@@ -75,7 +80,12 @@ def _plot_searches(paths: list[pathlib.Path], output: pathlib.Path) -> None:
         str(path.parent.relative_to(above)): records.read(amc_table.Row, path)
         for path in paths
     }
-    record, layers = paths[0].with_name(amc_table.RECORD), []
-    if record.exists():
-        layers = files.from_json(record.read_bytes(), 1, ["layers"], record)["layers"]
-    amc_plot.plot_searches(searches, layers, output)
+    steps = {_steps(path.with_name(amc_table.RECORD)) for path in paths}
+    amc_plot.plot_searches(searches, steps.pop() if len(steps) == 1 else (), output)
+
+
+def _steps(record: pathlib.Path) -> tuple[str, ...]:
+    """The layers that a search has visited, if its record is there."""
+    if not record.exists():
+        return ()
+    return tuple(files.from_json(record.read_bytes(), 1, ["layers"], record)["layers"])

@@ -9,16 +9,29 @@ import platform
 import sys
 from collections.abc import Iterator, Sequence
 
+from unitprune.experiments import onednn
 
-def start_tensorflow(imports: Sequence[str]) -> None:
-    """Imports TensorFlow, and then the user's modules.
+
+def choose_kernels(outdir: str | None = None) -> None:
+    """Unless the user has chosen: the kernels of the run in `outdir`, or the fastest.
+
+    It must come before TensorFlow's import.
+    """
+    earlier = None if outdir is None else onednn.recorded(outdir)
+    if earlier is not None:
+        os.environ.setdefault(onednn.VARIABLE, str(int(earlier)))
+    elif platform.machine().lower() in ("x86_64", "amd64"):
+        # TensorFlow leaves oneDNN off on processors with only AVX2, where it helps too.
+        os.environ.setdefault(onednn.VARIABLE, "1")
+
+
+def start_tensorflow(imports: Sequence[str], outdir: str | None = None) -> None:
+    """Imports TensorFlow, for any run in `outdir`, and then the user's modules.
 
     Set TF_CPP_MIN_LOG_LEVEL=0 to see what TensorFlow has to say.
     """
     os.environ["KERAS_BACKEND"] = "tensorflow"
-    if platform.machine().lower() in ("x86_64", "amd64"):
-        # TensorFlow leaves oneDNN off on processors with only AVX2, where it helps too.
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    choose_kernels(outdir)
     # Idle threads of NumPy and SciPy sleep at once, and leave the cores to TensorFlow.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

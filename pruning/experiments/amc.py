@@ -1,5 +1,10 @@
 """`unitprune amc`."""
 
+if __name__ == "__main__":
+    from unitprune.experiments import launch
+
+    launch.run_command("amc")
+
 import dataclasses
 import pathlib
 from collections.abc import Sequence
@@ -22,7 +27,7 @@ from unitprune.methods import assessment, sequential
 from unitprune.methods.evaluation import Evaluator
 from unitprune.models import run_folder
 from unitprune.reports import amc_table, records
-from unitprune.training import tuning
+from unitprune.training import batch_norm, tuning
 
 _EPISODES_PER_HEATUP = 4
 
@@ -173,6 +178,7 @@ def _finish(
         narrow = tuning.distil(
             narrow, subject.model, subject.meter.outputs, objective, batches, steps
         )
+        batch_norm.Statistics(narrow.network, lambda: batches, steps).fit()
     loss, top1, top5 = Evaluator(narrow, objective).with_top5(
         subject.examples["dataset_test"]
     )

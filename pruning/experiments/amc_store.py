@@ -1,6 +1,7 @@
 """A search's folder: its state after each episode, and the tables made from that."""
 
 import json
+import logging
 import math
 import pathlib
 from collections.abc import Mapping
@@ -17,14 +18,33 @@ from unitprune.reports.amc_table import FtRow, Row
 from unitprune.training.summaries import Summaries
 
 _STATE = "search.npz"
+_PREVIOUS = "search.previous.npz"
 _VERSION = 1
+
+_log = logging.getLogger(__name__)
+
+
+def _states(folder: pathlib.Path) -> list[pathlib.Path]:
+    return [folder / name for name in (_STATE, _PREVIOUS) if (folder / name).exists()]
+
+
+def _read_state(folder: pathlib.Path) -> tuple[pathlib.Path, dict[str, np.ndarray]]:
+    """The newest state that is whole, and its file."""
+    *newer, oldest = _states(folder)
+    for path in newer:
+        try:
+            return path, files.from_npz(path, _VERSION, path)
+        except ValueError as error:
+            _log.warning("%s The search goes on from the episode before.", error)
+    return oldest, files.from_npz(oldest, _VERSION, oldest)
 
 
 class Store:
     """Opens a search in a claimed folder, or refuses one with other settings.
 
     An episode counts once `search.npz` has it, so a kill loses at most the one
-    under way, which then runs again just as it would have.
+    under way, which then runs again just as it would have. The state before it stays
+    too, in case that file is damaged.
 
     Attributes:
         rows: The episodes so far.
@@ -35,6 +55,7 @@ class Store:
         self.rows: list[Row] = []
         self._ft_rows: list[FtRow] = []
         self._state: dict[str, np.ndarray] = {}
+        self._saved: pathlib.Path | None = None
         with outdir.stored(
             folder, outdir.AMC_RECORD, amc_table.FILE, _VERSION
         ) as content:
@@ -42,7 +63,7 @@ class Store:
         if earlier is None:
             results = [run_folder.MODEL, run_folder.PLAN, run_folder.INITIAL, _STATE]
             outdir.refuse_results(folder, results, f"but no {outdir.AMC_RECORD}")
-        elif not (folder / _STATE).exists():
+        elif not _states(folder):
             outdir.refuse_results(
                 folder, [amc_table.FILE], f"but no {_STATE} to resume from"
             )
@@ -52,7 +73,7 @@ class Store:
                 "settings, or another --outdir."
             )
         else:
-            self._state = files.from_npz(folder / _STATE, _VERSION, folder / _STATE)
+            self._saved, self._state = _read_state(folder)
             rows, ft_rows = json.loads(self._state["rows"].tobytes())
             self.rows = [Row(*row) for row in rows]
             self._ft_rows = [FtRow(*row) for row in ft_rows]
@@ -60,7 +81,7 @@ class Store:
     @staticmethod
     def heatup_episodes(folder: pathlib.Path) -> int | None:
         """That of a folder's search, which stays if the search is lengthened."""
-        if not (folder / _STATE).exists():
+        if not _states(folder):
             return None
         with outdir.stored(
             folder, outdir.AMC_RECORD, amc_table.FILE, _VERSION
@@ -118,7 +139,10 @@ class Store:
         ]
         rows = np.frombuffer(json.dumps(tables).encode(), np.uint8)
         state = {**self._agent.get_state(), "rows": rows}
-        files.write(self._folder / _STATE, files.to_npz(state, _VERSION))
+        if self._saved is not None:
+            self._saved.replace(self._folder / _PREVIOUS)
+        self._saved = self._folder / _STATE
+        files.write(self._saved, files.to_npz(state, _VERSION))
         self._write_tables()
 
     def _write_tables(self) -> None:

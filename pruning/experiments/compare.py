@@ -1,5 +1,10 @@
 """`unitprune compare`."""
 
+if __name__ == "__main__":
+    from unitprune.experiments import launch
+
+    launch.run_command("compare")
+
 import dataclasses
 import itertools
 import pathlib
@@ -96,6 +101,7 @@ def compare_methods(
                         store.save()
                     bar.advance()
         store.save()
+        outdirs.write_config(folder)  # Now with the scorers' defaults.
         return folder / compare_table.FILE
 
 

@@ -1,5 +1,10 @@
 """`unitprune demo`: the whole workflow on `digits`, with no download."""
 
+if __name__ == "__main__":
+    from unitprune.experiments import launch
+
+    launch.run_command("demo")
+
 import pathlib
 
 from unitprune import files

@@ -1,5 +1,10 @@
 """`unitprune eval_layer`."""
 
+if __name__ == "__main__":
+    from unitprune.experiments import launch
+
+    launch.run_command("eval_layer")
+
 import dataclasses
 import itertools
 import pathlib
@@ -193,10 +198,18 @@ class _Sweep:
                     self._point(job, k, figures[:, distinct.index(k), index])
                     for k in counts
                 ],
+                self._dataset(),
             )
             for same, figures in zip(by_scorer, results, strict=True)
             for index, job in enumerate(same)
         }
+
+    def _dataset(self) -> str:
+        datasets, info = self._subject.datasets, self._subject.datasets.info
+        counts = [datasets.parts[f"dataset_{x}"].count for x in ("train", "test")]
+        return files.digest(
+            [info.name, info.image_shape, info.scaling, info.class_names, counts]
+        )
 
     def _ladder(self, jobs: list[_Job], counts: list[int]) -> Ladder:
         group, statistics = jobs[0].group, self._statistics

@@ -1,5 +1,10 @@
 """`unitprune global_prune`, after Molchanov et al. 2017."""
 
+if __name__ == "__main__":
+    from unitprune.experiments import launch
+
+    launch.run_command("global_prune")
+
 from collections.abc import Mapping
 
 import gin

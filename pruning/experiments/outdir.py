@@ -5,6 +5,7 @@ import glob
 import logging
 import os
 import pathlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,14 +13,15 @@ import gin
 import keras
 
 from unitprune import files
-from unitprune.experiments import provenance
+from unitprune.experiments import onednn, provenance
 from unitprune.graph.team import ALONE, Team
 from unitprune.models import model_files, remote, run_folder
-from unitprune.reports import amc_table
+from unitprune.reports import amc_table, compare_table, sweep_table
+from unitprune.training import recovery
 
 CONFIG = "config.gin"
-SWEEP_RECORD = "sweep.json"
-COMPARE_RECORD = "compare.json"
+SWEEP_RECORD = sweep_table.RECORD
+COMPARE_RECORD = compare_table.RECORD
 AMC_RECORD = amc_table.RECORD
 
 # The file by which each kind of experiment marks its folder.
@@ -55,8 +57,31 @@ def claimed(outdir: files.PathLike, team: Team = ALONE) -> Iterator[pathlib.Path
 
 
 def write_config(folder: pathlib.Path) -> None:
-    """Saves the operative gin config."""
-    files.write(folder / CONFIG, gin.operative_config_str())
+    """Saves the operative gin config, and which kernels are in use.
+
+    gin leaves out what has not been called, such as a scorer whose results are there
+    already, so the bindings of those functions follow.
+    """
+    text = gin.operative_config_str()
+    called = _bindings(text)
+    waiting = [
+        binding
+        for function, bindings in _bindings(gin.config_str()).items()
+        if function not in called
+        for binding in bindings
+    ]
+    if waiting:
+        text += "\n".join(["", "# Bound, but not called in this start:", *waiting, ""])
+    files.write(folder / CONFIG, text)
+    onednn.record(folder)
+
+
+def _bindings(config: str) -> dict[str, list[str]]:
+    """The statements that gin has printed, by their scoped function or their macro."""
+    found: dict[str, list[str]] = {}
+    for match in re.finditer(r"^([\w./]+?)(?:\.\w+)? = .*(?:\n +.*)*", config, re.M):
+        found.setdefault(match[1], []).append(match[0])
+    return found
 
 
 def refuse_results(folder: pathlib.Path, names: list[str], owner: str) -> None:
@@ -105,8 +130,7 @@ def begin_or_resume(
         The checkpoint to resume from, or None.
     """
     refuse_other_kinds(folder, run_folder.RECORD)
-    checkpoint = run_folder.newest_checkpoint(folder)
-    if checkpoint is None:
+    if not recovery.saved_periods(folder):
         _begin(folder, record, model)
         return None
     earlier = run_folder.RunRecord.load(folder)
@@ -117,6 +141,7 @@ def begin_or_resume(
             f"{folder} holds a run with other settings: {changes}. Only a run's "
             "length and logging may change. Use its settings, or another --outdir."
         )
+    checkpoint = recovery.newest_whole(folder)
     _log.info("Resuming from %s.", checkpoint)
     # The data may have moved.
     files.write(folder / run_folder.RECORD, record.to_json())

@@ -16,6 +16,7 @@ import numpy as np
 from unitprune import files
 from unitprune.graph.network import Network
 from unitprune.graph.steps import Ref
+from unitprune.methods import scoring
 
 _LIBRARIES = tuple(
     sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")
@@ -69,7 +70,12 @@ def _code(thing: Any, seen: set[int], root: bool = False) -> Iterator[Any]:
         yield from _code(thing.func, seen, root)
     elif inspect.isfunction(thing):
         seen.add(id(thing))
-        yield from _function_code(thing, seen, root)
+        if scopes := scoring.without_gin(thing)[0]:
+            with gin.config_scope(scopes):
+                parts = list(_code(thing.__wrapped__, seen, root))  # type: ignore[attr-defined]
+            yield from parts
+        else:
+            yield from _function_code(thing, seen, root)
     elif inspect.ismodule(thing) or inspect.isclass(thing):
         seen.add(id(thing))
         if _is_users(thing):

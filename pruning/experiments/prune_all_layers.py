@@ -1,5 +1,10 @@
 """`unitprune prune_all_layers`."""
 
+if __name__ == "__main__":
+    from unitprune.experiments import launch
+
+    launch.run_command("prune_all_layers")
+
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -17,6 +17,7 @@ from unitprune.graph.structure import Group
 from unitprune.methods import assessment, masks, optimizers
 from unitprune.methods.evaluation import Evaluator
 from unitprune.models import model_files, remote, run_folder
+from unitprune.training import batch_norm, recovery
 from unitprune.training.checkpoints import Checkpointer, Periods
 from unitprune.training.hooks import Hook
 from unitprune.training.loop import Loop
@@ -113,7 +114,7 @@ class Run:
         )
         self._checkpoint = outdir.begin_or_resume(folder, record, model)
         if self._checkpoint is not None:
-            done = run_folder.read_value(self._checkpoint, periods.counter) - 1
+            done = recovery.saved_periods(folder)[-1]
             if done > periods.count:
                 raise ValueError(
                     f"The run in {folder} has made {done * periods.steps} steps, so it "
@@ -163,11 +164,17 @@ class Run:
             subject.structure, batch_size, lambda model: loop.use(model)
         )
         hooks = [*hooks, *[narrowing] * narrows]
+        statistics = batch_norm.Statistics(
+            subject.structure.network,
+            lambda: subject.datasets.training_batches(0),
+            subject.datasets.steps_per_epoch,
+        )
         checkpointer = Checkpointer(
             self._folder,
             self._periods,
             subject.plan,
             hooks,
+            statistics,
             self.summaries.flush,
             not subject.team.index,
         )
@@ -190,6 +197,7 @@ class Run:
             last_step,
             self._command,
         )
+        statistics.fit()
         return self._finish()
 
     def _finish(self) -> Outcome:

@@ -23,10 +23,12 @@ class Curve:
     Attributes:
         made_from: All that the figures depend on.
         points: The figures.
+        dataset: Tells plots which curves are of one dataset, whatever their seeds.
     """
 
     made_from: Mapping[str, Any]
     points: list[Point]
+    dataset: str | None = None
 
 
 def pickle_name(val_size: int, layer: str, method: str, repair: str) -> str:
@@ -49,7 +51,9 @@ class SweepStore:
         ) as content:
             for name, curve in content["curves"].items() if content else ():
                 points = [Point(**point) for point in curve["points"]]
-                self._curves[name] = Curve(dict(curve["made_from"]), points)
+                self._curves[name] = Curve(
+                    dict(curve["made_from"]), points, curve.get("dataset")
+                )
 
     def is_done(self, name: str, made_from: Mapping[str, Any]) -> bool:
         """Whether a curve is there. One that was made from anything else is refused.

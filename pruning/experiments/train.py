@@ -1,5 +1,10 @@
 """`unitprune train`."""
 
+if __name__ == "__main__":
+    from unitprune.experiments import launch
+
+    launch.run_command("train")
+
 from collections.abc import Mapping
 from typing import Any
 

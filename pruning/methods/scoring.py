@@ -38,9 +38,20 @@ def find_scorer(method: str | Scorer) -> Scorer:
 
 
 def scorer_name(scorer: Scorer) -> str:
-    """What results and messages call a scorer."""
+    """What results and messages call a scorer. `@lo/mine` is "lo/mine"."""
     named = getattr(scorer, "func", scorer)
-    return getattr(named, "__name__", type(named).__name__)
+    name = getattr(named, "__name__", type(named).__name__)
+    return "/".join([*without_gin(named)[0], name])
+
+
+def without_gin(function: Any) -> tuple[list[str], Any]:
+    """The scopes of a gin reference such as `@lo/mine`, and the function in it."""
+    scopes: list[str] = []
+    while getattr(function, "__globals__", None) is vars(gin.config):
+        # gin keeps them only in its wrapper's closure. The innermost are in force.
+        held = inspect.getclosurevars(function).nonlocals
+        scopes, function = held.get("scope_components", scopes), function.__wrapped__
+    return list(scopes), function
 
 
 def distinct_scorers(argument: str, methods: Iterable[str | Scorer]) -> list[Scorer]:
@@ -49,7 +60,7 @@ def distinct_scorers(argument: str, methods: Iterable[str | Scorer]) -> list[Sco
     found = []
     for scorer in map(find_scorer, methods):
         found.append(named.setdefault(scorer_name(scorer), scorer))
-        if inspect.unwrap(found[-1]) is not inspect.unwrap(scorer):
+        if without_gin(found[-1]) != without_gin(scorer):
             raise ValueError(
                 f"`{argument}` has two scorers named {scorer_name(scorer)!r}. Rename "
                 "one."

@@ -3,6 +3,7 @@
 import dataclasses
 
 FILE = "compare.csv"
+RECORD = "compare.json"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -39,7 +39,7 @@ class Mark(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """A line's figure at each x: mean and standard deviation over its runs."""
+    """A line's figure at each x: its runs' mean and sample standard deviation."""
 
     x: np.ndarray
     mean: np.ndarray
@@ -116,7 +116,9 @@ def _summary(runs: list[dict[float, float]]) -> Summary:
         np.interp(places, sorted(run), [run[x] for x in sorted(run)], np.nan, np.nan)
         for run in runs
     ]
-    return Summary(places, np.nanmean(values, 0), np.nanstd(values, 0), len(runs))
+    measured = np.ma.masked_invalid(values)
+    spread = measured.std(axis=0, ddof=1).filled(0)  # One run alone has no band.
+    return Summary(places, np.nanmean(values, 0), spread, len(runs))
 
 
 def _save(

@@ -7,6 +7,7 @@ from unitprune import files
 from unitprune.reports import records
 
 FILE = "sweep.csv"
+RECORD = "sweep.json"
 FIGURES = ("train_loss", "train_acc", "test_loss", "test_acc")
 
 

@@ -1,5 +1,6 @@
 """Saves and restores everything that the next step depends on."""
 
+import contextlib
 import dataclasses
 import pathlib
 import shutil
@@ -7,12 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from unitprune.graph.plan import Plan
 from unitprune.models import remote, run_folder
-from unitprune.training import disk
+from unitprune.training import batch_norm, disk, recovery
 from unitprune.training.hooks import Hook, Logs
+
+_AVERAGES = "moving_averages"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,11 +46,15 @@ class Periods:
 class Checkpointer(Hook):
     """Writes `ckpt-<period>`. It must come after the hooks whose state it saves.
 
+    The last checkpoint has batch norm statistics that fit its weights, and beside
+    them the moving averages with which a lengthened run goes on.
+
     Args:
         folder: The run folder.
         periods: When to save.
         plan: Gives the current plan.
         hooks: The other hooks.
+        statistics: Those of the model's batch norm.
         before_save: Called first, to flush what else must not lag behind.
         writes: False for a worker that is not the chief.
     """
@@ -57,12 +65,14 @@ class Checkpointer(Hook):
         periods: Periods,
         plan: Callable[[], Plan],
         hooks: Sequence[Hook],
+        statistics: batch_norm.Statistics,
         before_save: Callable[[], None],
         writes: bool = True,
     ) -> None:
         super().__init__()
         self._folder, self._periods, self._plan = folder, periods, plan
         self._hooks, self._before_save, self._writes = hooks, before_save, writes
+        self._statistics = statistics
 
     def restore(self, checkpoint: pathlib.Path) -> Plan:
         """Restores the model, its optimizer and the hooks. Returns the plan."""
@@ -70,6 +80,14 @@ class Checkpointer(Hook):
         for hook in self._hooks:
             names = hook.get_state()
             hook.set_state({n: run_folder.read_value(checkpoint, n) for n in names})
+        stored = (name for name, _ in tf.train.list_variables(str(checkpoint)))
+        if any(name.startswith(_AVERAGES) for name in stored):
+            self._statistics.assign(
+                run_folder.read_value(checkpoint, f"{_AVERAGES}/{index}")
+                for index in range(len(self._statistics.variables))
+            )
+        if self._writes:
+            recovery.make_newest(checkpoint)
         return plan
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
@@ -101,9 +119,15 @@ class Checkpointer(Hook):
                     "checkpoints are intact. Lower `lr`."
                 )
         self._before_save()
-        if not self._writes:
-            return
+        last = period == self._periods.count
+        with self._statistics.fitted() if last else contextlib.nullcontext([]) as kept:
+            if self._writes:
+                self._write(period, kept)
+
+    def _write(self, period: int, averages: Sequence[np.ndarray]) -> None:
         tracked = run_folder.variable_lists(self.model, self.model.optimizer)
+        if averages:
+            tracked[_AVERAGES] = [tf.Variable(values) for values in averages]
         checkpoint = tf.train.Checkpoint(**tracked, **self._values(period))
         # The manager names a checkpoint as the newest only once it is whole, and
         # deletes older ones only after that.

@@ -1,9 +1,10 @@
 """A run that is killed, or meets a full disk, resumes to the unbroken run's weights."""
 
+import os
+import shutil
 import signal
 import sys
 
-import gin
 import pytest
 
 from tests import stand_ins
@@ -12,8 +13,11 @@ from tests.stand_ins import command, execute
 # Runs the command line after `SABOTAGE`, which may use these.
 PROGRAM = """
 import glob, os, resource, signal, sys
-import tensorflow as tf
+from unitprune.cli import startup
 from unitprune.cli.main import main
+
+startup.start_tensorflow([])  # As the command would, which chooses the kernels.
+import tensorflow as tf
 from unitprune.training.summaries import Logger
 
 def before_call(owner, name, number, action):
@@ -58,9 +62,7 @@ SABOTAGES = {
 def pruning(tmp_path_factory):
     """The arguments of a run with dropout and batch norm, and its unbroken result."""
     folder = tmp_path_factory.mktemp("unbroken")
-    gin.parse_config(
-        "generic_convnet.use_dropout = True\ngeneric_convnet.use_batchnorm = True"
-    )
+    stand_ins.use_batch_norm(dropout=True)
     stand_ins.train_digits(folder / "source", epochs=1)
     settings = {
         "model_dir": str(folder / "source"),
@@ -98,3 +100,20 @@ def test_resume(pruning, tmp_path, name):
     stand_ins.assert_same_checkpoint(tmp_path / "ckpt-3", unbroken / "ckpt-3")
     for file in ("results.json", "plan.json"):
         assert (tmp_path / file).read_text() == (unbroken / file).read_text()
+
+
+def test_a_command_resumes_with_the_kernels_that_the_run_began_with(
+    pruning, tmp_path, monkeypatch
+):
+    bindings, whole, cut = pruning[0], tmp_path / "whole", tmp_path / "cut"
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "0")
+    execute(command("prune_all_layers", whole, *bindings), check=True)
+    os.truncate(shutil.copytree(whole, cut) / "ckpt-3.index", 50)
+    monkeypatch.delenv("TF_ENABLE_ONEDNN_OPTS")
+
+    module = [sys.executable, "-m", "unitprune.experiments.prune_all_layers"]
+    resumed = execute([*module, *command("", cut, *bindings)[4:]])
+
+    assert resumed.returncode == 0 and "ckpt-2." in resumed.stderr, resumed.stderr
+    assert '"onednn": false' in (cut / "kernels.json").read_text()
+    stand_ins.assert_same_checkpoint(cut / "ckpt-3", whole / "ckpt-3")

@@ -76,7 +76,7 @@ def test_mean_and_spread_over_seeds_and_files():
 
     assert summary.runs == 3 and summary.x.tolist() == [0, 0.5, 0.8]
     assert summary.mean == pytest.approx([2, 13 / 3, 10])
-    assert summary.spread == pytest.approx([np.std([1, 3, 2]), np.std([2, 4, 7]), 0])
+    assert summary.spread == pytest.approx([1, np.std([2, 4, 7], ddof=1), 0])
 
 
 def test_png_and_pdf_with_a_panel_for_each_layer(tmp_path):

@@ -1,0 +1,113 @@
+"""Reads results for one plot, and names them so that only like runs share a line.
+
+Runs are alike if they have the same architecture, dataset, limits and scorer's code.
+Their seeds, and so their weights, may differ.
+"""
+
+import dataclasses
+import os
+import pathlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from unitprune import files
+from unitprune.reports import compare_table, records, sweep_table
+from unitprune.reports.compare_table import Row
+from unitprune.reports.sweep_table import Point
+
+_VERSION = 1
+_COMPARISON_SETUP = (
+    "the architecture",
+    "the data",
+    "scaling",
+    "image_size",
+    "val_size",
+    "exclude",
+    "round_to",
+)
+
+
+class _Origin(NamedTuple):
+    """Digests of what a row was made from."""
+
+    setup: str
+    code: str
+
+
+_Table = list[tuple[Any, _Origin]]
+
+
+def read_sweeps(paths: Sequence[pathlib.Path]) -> list[list[Point]]:
+    """The points of each `sweep.csv`."""
+    return _named(paths, _read_sweep)
+
+
+def read_comparisons(paths: Sequence[pathlib.Path]) -> list[list[Row]]:
+    """The rows of each `compare.csv`."""
+    return _named(paths, _read_comparison)
+
+
+def _record(table: pathlib.Path, name: str, key: str) -> Mapping[str, Any]:
+    """A section of the record beside a table. It is empty for a table on its own."""
+    path = table.with_name(name)
+    if table.stem != path.stem or not path.is_file():
+        return {}
+    return files.from_json(path.read_bytes(), _VERSION, [key], path)[key]
+
+
+def _read_sweep(path: pathlib.Path) -> _Table:
+    origins = {}
+    for curve in _record(path, sweep_table.RECORD, "curves").values():
+        made_from, point = curve["made_from"], Point(**curve["points"][0])
+        # Where the dataset is not recorded, only the same weights show that it agrees.
+        dataset = curve.get("dataset") or made_from.get("the model's weights")
+        origins[_curve_of(point)] = _Origin(
+            files.digest([made_from["the architecture"], dataset]),
+            made_from["the scorer's code"],
+        )
+    points = records.read(Point, path)
+    widths = files.digest(sorted({(point.layer, point.units) for point in points}))
+    return [(p, origins.get(_curve_of(p), _Origin(widths, ""))) for p in points]
+
+
+def _curve_of(point: Point) -> tuple[str, str, str, int]:
+    return point.layer, point.method, point.repair.lower(), point.val_size
+
+
+def _read_comparison(path: pathlib.Path) -> _Table:
+    made_from = _record(path, compare_table.RECORD, "made_from")
+    setup = files.digest(made_from.get(key) for key in _COMPARISON_SETUP)
+    return [
+        (row, _Origin(setup, made_from.get(f"the code of {row.method}", "")))
+        for row in records.read(Row, path)
+    ]
+
+
+def _named(
+    paths: Sequence[pathlib.Path], read: Callable[[pathlib.Path], _Table]
+) -> list[list[Any]]:
+    """Where runs differ, each method is followed by the first folder of its kind."""
+    tables = []
+    for path in paths:
+        try:
+            tables.append(read(path))
+        except (AttributeError, IndexError, KeyError, TypeError) as error:
+            record = path.with_suffix(".json")
+            raise ValueError(f"{record} is damaged: {error!r}.") from None
+    above = os.path.commonpath([path.parent.parent for path in paths])
+    labels: dict[str, dict[_Origin, str]] = {}
+    for path, table in zip(paths, tables, strict=True):
+        place = path.parent.relative_to(above).as_posix()
+        for row, origin in table:
+            known = labels.setdefault(row.method, {})
+            taken = place in known.values()
+            known.setdefault(origin, f"{place}, {len(known) + 1}" if taken else place)
+    one_setup = len({origin.setup for table in tables for _, origin in table}) == 1
+
+    def named(row: Any, origin: _Origin) -> Any:
+        known = labels[row.method]
+        if one_setup and len(known) == 1:
+            return row
+        return dataclasses.replace(row, method=f"{row.method} [{known[origin]}]")
+
+    return [[named(*pair) for pair in table] for table in tables]
