@@ -40,7 +40,7 @@ setuptools.setup(
         "pyyaml>=6.0.1",
         "regex>=2024.4.16",
         "scikit-learn>=1.5",
-        "scipy>=1.14",
+        "scipy>=1.17",  # For `inv(assume_a=)`.
         "simpleeval>=1.0",
         "tabulate>=0.9",
         "tensorboard>=2.22",  # `tf.summary` imports it without declaring it.
