@@ -5,7 +5,6 @@ Names load on first use, so importing the package does not start TensorFlow.
 
 import importlib
 import importlib.util
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -69,18 +68,13 @@ _HOMES = {
 }
 
 
-def _submodule(package: str, name: str) -> ModuleType:
-    """Imports a package's module when it is first asked for as an attribute."""
-    public = name.isidentifier() and not name.startswith("_")
-    if not public or importlib.util.find_spec(f"{package}.{name}") is None:
-        raise AttributeError(f"module {package!r} has no attribute {name!r}")
-    return importlib.import_module(f"{package}.{name}")
-
-
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    return _submodule(__name__, name)
+    public = name.isidentifier() and not name.startswith("_")
+    if public and importlib.util.find_spec(f"{__name__}.{name}"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

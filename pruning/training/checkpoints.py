@@ -1,6 +1,5 @@
 """Saves and restores everything that the next step depends on."""
 
-import contextlib
 import dataclasses
 import pathlib
 import shutil
@@ -119,10 +118,13 @@ class Checkpointer(Hook):
                     "checkpoints are intact. Lower `lr`."
                 )
         self._before_save()
-        last = period == self._periods.count
-        with self._statistics.fitted() if last else contextlib.nullcontext([]) as kept:
-            if self._writes:
-                self._write(period, kept)
+        if not self._writes:
+            return
+        if period == self._periods.count:
+            with self._statistics.fitted() as averages:
+                self._write(period, averages)
+        else:
+            self._write(period, averages=())
 
     def _write(self, period: int, averages: Sequence[np.ndarray]) -> None:
         tracked = run_folder.variable_lists(self.model, self.model.optimizer)

@@ -37,7 +37,7 @@ def _numbers(names: list[str]) -> set[int]:
 
 def newest_whole(folder: pathlib.Path) -> pathlib.Path:
     """The newest saved checkpoint of which every value can be read."""
-    damaged = []
+    damaged: list[str] = []
     for period in reversed(saved_periods(folder)):
         checkpoint = folder / f"ckpt-{period}"
         address = remote.address(checkpoint)
