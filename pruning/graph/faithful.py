@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 
-from unitprune.graph import sequences, tolerance
+from unitprune.graph import isolation, sequences, tolerance
 from unitprune.graph.backend import Tensor
 from unitprune.graph.network import Network
 from unitprune.graph.steps import Node, Scope, Step, Whole, refs
 
 
+@isolation.one_seed()
 def first_unfaithful(network: Network, probe: Sequence[np.ndarray]) -> Any:
     """The innermost layer whose parts differ from it on some examples, or None."""
     suspects = list(_suspects(network.root))
@@ -44,8 +44,7 @@ def first_unfaithful(network: Network, probe: Sequence[np.ndarray]) -> Any:
     limit = tolerance.of(network)
     for node, outputs, _ in suspects:
         xs = [sequences.with_mask(values[t], masks.get(t)) for t in node.inputs]
-        with keras.StatelessScope():
-            expected = node(xs)
+        expected = node(xs)
         for tensor, x in zip(outputs, expected, strict=True):
             mask = sequences.mask_of(x) if tensor in network.masked else None
             pairs = (x, values[tensor]), (mask, masks.get(tensor))

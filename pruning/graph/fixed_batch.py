@@ -49,11 +49,12 @@ def in_batches(op: Any, call: Function, rows: Sequence[int]) -> Function:
             return list(map(scope.get_current_value, states)), outputs
 
         xs, masks = batch
-        split = (
-            [_split(x, size) for x, size in zip(xs, rows, strict=True)],
-            {index: _split(mask, rows[index]) for index, mask in masks.items()},
-        )
         count = keras.ops.shape(xs[0])[0]
+        batches = (count + rows[0] - 1) // rows[0]
+        split = (
+            [_split(x, batches, size) for x, size in zip(xs, rows, strict=True)],
+            {i: _split(mask, batches, rows[i]) for i, mask in masks.items()},
+        )
         return keras.tree.map_structure(
             lambda y: _join(y, count * y.shape[1] // rows[0]),
             backend.scan(step, start, split),
@@ -81,10 +82,9 @@ def _masked(xs: Sequence[Tensor], masks: dict[int, Tensor]) -> list[Tensor]:
     return [sequences.with_mask(x, masks.get(index)) for index, x in enumerate(xs)]
 
 
-def _split(x: Tensor, size: int) -> Tensor:
-    """[batches, size, ...]."""
-    count = keras.ops.shape(x)[0]
-    indices = keras.ops.arange((count + size - 1) // size * size) % count
+def _split(x: Tensor, batches: Any, size: int) -> Tensor:
+    """[batches, size, ...]. A tensor with no batch axis goes whole into each batch."""
+    indices = keras.ops.arange(batches * size) % keras.ops.shape(x)[0]
     return keras.ops.take(x, keras.ops.reshape(indices, (-1, size)), axis=0)
 
 

@@ -5,6 +5,7 @@ its narrow copy the same noise, so that they differ only by the cut.
 """
 
 import contextlib
+import contextvars
 import functools
 import itertools
 import threading
@@ -26,6 +27,7 @@ _TF_SAMPLERS = {
     "categorical": ("logits", "num_samples", "dtype"),
 }
 _PATCHING = threading.RLock()
+_ONE_SEED = contextvars.ContextVar("one_seed", default=False)
 
 
 class _Scope(keras.StatelessScope):
@@ -37,7 +39,7 @@ class _Scope(keras.StatelessScope):
 
     def get_current_value(self, variable: keras.Variable) -> Tensor:
         value = super().get_current_value(variable)
-        if value is None and variable.name == _SEED_STATE:
+        if variable.name == _SEED_STATE and (value is None or _ONE_SEED.get()):
             value = keras.ops.convert_to_tensor([next(self._seeds), 0], variable.dtype)
             self.add_update((variable, value))
         if value is None and self.original_scope is not None:
@@ -55,9 +57,20 @@ def isolated(
         name: The layer's. The noise depends on it alone.
         values: Variables, each with a value to be read in place of its own.
     """
-    seeds = itertools.count(zlib.crc32(name.encode()) % 2**30)
+    first = zlib.crc32(name.encode()) % 2**30
+    seeds = itertools.repeat(0) if _ONE_SEED.get() else itertools.count(first)
     with _Scope(values, seeds) as scope, _stateless_tf_samplers(seeds):
         yield scope
+
+
+@contextlib.contextmanager
+def one_seed() -> Iterator[None]:
+    """Gives every draw one seed, so that a layer has the same noise as its parts."""
+    token = _ONE_SEED.set(True)
+    try:
+        yield
+    finally:
+        _ONE_SEED.reset(token)
 
 
 @contextlib.contextmanager

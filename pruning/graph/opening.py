@@ -16,6 +16,7 @@ from unitprune.graph.steps import Arguments, Ref, fill
 
 # `call` may compute with the batch size, so it gets one that can be found again.
 _BATCH = 101
+DRAWS = "changes a variable, or draws random numbers, in `call`"
 
 
 class CannotOpen(ValueError):
@@ -131,7 +132,7 @@ def _trace(
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:160]
         raise CannotOpen(f"has a `call` that cannot be traced ({cause})") from None
     if scope.state_mapping:
-        losses.append("changes a variable, or draws random numbers, in `call`")
+        losses.append(DRAWS)
     return view
 
 

@@ -28,6 +28,12 @@ def graph_ends(model: Any) -> tuple[Any, Any]:
         return model.input, model.output
     if isinstance(model, keras.Function):
         return model.input, None
+    if type(model).call is keras.Model.call:
+        inner = [layer.name for layer in model.layers if isinstance(layer, keras.Model)]
+        raise ValueError(
+            f"Model {model.name!r} has no `call`, so it predicts nothing. Give it one, "
+            f"or pass a model inside it: {checks.listing(inner) or 'there is none'}."
+        )
     built = model.get_build_config() or {} if model.built else {}
     shapes = built.get("input_shape") or next(
         iter(built.get("shapes_dict", {}).values()), None

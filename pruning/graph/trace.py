@@ -83,7 +83,8 @@ def trace_at(
         if (culprit := faithful.first_unfaithful(network, probe)) is None:
             return network
         if culprit is model:
-            raise _refusal(model, _UNFAITHFUL)
+            is_random = opening.DRAWS in network.losses
+            raise _refusal(model, opening.DRAWS if is_random else _UNFAITHFUL)
         closed[type(culprit)] = _UNFAITHFUL
 
 
@@ -378,7 +379,10 @@ class _Tracer:
         specs = [self._specs[tensor] for tensor in (*refs(arguments), *outputs)]
         rows = [x.shape[0] if x is not None and x.shape else None for x in specs]
         by_example = all(size and size % self._fixed_batch == 0 for size in rows)
-        return tuple(rows[: -len(outputs)]) if by_example else ()
+        read, made = rows[: -len(outputs)], rows[-len(outputs) :]
+        # A layer's output may have no batch axis, as a table of positions has not.
+        is_aligned = not isinstance(op, keras.Layer) or set(made) <= set(read)
+        return tuple(read) if by_example and is_aligned else ()
 
     def _can_enter(self, op: Any, arguments: Arguments) -> bool:
         """Whether `op` is a nested model that is given just its declared inputs."""

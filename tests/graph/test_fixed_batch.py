@@ -95,3 +95,13 @@ def test_shapes_that_hold_the_batch_size_get_whole_batches():
 
     assert network.chunk_size() == 510
     np.testing.assert_allclose(outputs, in_turn(model, X[:12])[:8], atol=1e-5)
+
+
+def test_a_tensor_with_no_batch_axis_is_not_cut_into_batches():
+    inputs = keras.Input((3, 2), batch_size=1)
+    positions = layers.Lambda(lambda x: ops.reshape(ops.arange(6.0), (3, 2)))(inputs)
+    model = zoo.head(inputs, layers.Lambda(sum)([inputs, positions]))
+
+    (outputs,) = trace.trace(model).predict([X[:5]])
+
+    np.testing.assert_allclose(outputs, in_turn(model, X[:5]), atol=1e-5)

@@ -6,6 +6,7 @@ from keras import layers, ops
 
 import unitprune
 from tests import zoo
+from tests.graph.test_model_cases import zero
 from unitprune.graph import trace
 
 X = np.random.default_rng(0).normal(size=(300, 4)).astype("float32")
@@ -83,3 +84,40 @@ def test_noise_that_cannot_be_fixed_does_not_fail_the_check():
 
     kernel = model.layers[1].kernel.numpy()
     np.testing.assert_array_equal(small.layers[1].kernel.numpy(), kernel[2:])
+
+
+class Subclassed(keras.Model):
+    def __init__(self, sample):
+        super().__init__(name="vae")
+        self.encoder = zoo.chain((4,), layers.Dense(6, name="up"), layers.Dense(2))
+        self.sample, self.decoder = sample, layers.Dense(4)
+        self(X)
+
+    def call(self, x):
+        return self.decoder(self.sample(self.encoder(x)))
+
+
+@pytest.mark.parametrize("noise", list(NOISES)[:3])
+def test_a_subclass_with_a_sampling_layer_is_opened(noise):
+    model = Subclassed(Sampling(noise))
+
+    small = unitprune.remove_units(model, {"up": [0, 1]})
+
+    zero(model.encoder.layers[1].kernel, 0, [0, 1])
+    full, narrow = (trace.trace(each).predict([X])[0] for each in (model, small))
+    np.testing.assert_allclose(narrow, full, atol=1e-5)
+
+
+def test_a_subclass_that_samples_in_its_own_call_is_told_the_way_out():
+    model = Subclassed(lambda x: x + keras.random.normal(ops.shape(x)))
+
+    with pytest.raises(ValueError, match=r"draws random numbers.*a layer of its own"):
+        unitprune.analyze(model)
+
+
+def test_a_trainer_without_a_call_names_the_models_inside_it():
+    trainer = keras.Model(name="vae")
+    trainer.encoder = keras.Sequential([layers.Dense(2)], name="encoder")
+
+    with pytest.raises(ValueError, match=r"has no `call`.*inside it: .?encoder"):
+        unitprune.analyze(trainer)

@@ -240,3 +240,19 @@ def test_rounding_errors_that_a_deep_model_amplifies_are_no_mismatch():
     small = unitprune.remove_units(model, {layer.name: [0, 7] for layer in hidden})
 
     assert small.get_layer("d39").kernel.shape == (31, 31)
+
+
+def test_a_float64_layer_norm_passes_the_check():
+    kinds = keras.layers.Dense, keras.layers.LayerNormalization, keras.layers.Dense
+    wide, norm, last = (
+        kind(*size, dtype="float64")
+        for kind, size in zip(kinds, ([6], [], [2]), strict=True)
+    )
+    model = keras.Sequential([keras.Input((3,), dtype="float64"), wide, norm, last])
+    x = zoo.batch(model)[0]
+
+    small = unitprune.remove_units(model, {wide.name: [5]})
+
+    kept = np.asarray(wide(x))[:, :5]
+    kept = (kept - kept.mean(1, keepdims=True)) / (kept.var(1)[:, None] + 1e-3) ** 0.5
+    np.testing.assert_allclose(small(x), kept @ last.kernel.numpy()[:5], atol=1e-5)
