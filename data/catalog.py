@@ -1,8 +1,10 @@
 """Reads datasets through TensorFlow Datasets."""
 
 import functools
+import importlib
 import itertools
 import pathlib
+import tarfile
 import unittest.mock
 from typing import Any
 
@@ -17,6 +19,8 @@ _RECORDS_IN_FINGERPRINT = 256
 # With TFDS's own ten, a machine with no network hears so after over three minutes.
 _RETRIES = 4
 _RETRIES_SETTING = "tensorflow_datasets.core.download.downloader.MAX_RETRIES"
+_FALSE_ALARM = "`FeatureConnector.dtype` is deprecated"  # TFDS itself uses it.
+_IMAGENET_ARCHIVES = ("ILSVRC2012_img_train.tar", "ILSVRC2012_img_val.tar")
 
 
 def open_tfds(
@@ -34,8 +38,9 @@ def open_tfds(
     import tensorflow_datasets as tfds  # Slow to import, and `digits` needs none.
 
     builder = tfds.builder(name, data_dir=data_dir, try_gcs=False)
-    if not builder.is_prepared():
+    if not builder.is_prepared() and not _is_readable(builder):
         _prepare(tfds, builder)
+    _require_splits(builder, ("train", test_split))
     readers = [_Reader(tfds, builder, split) for split in ("train", test_split)]
     train, test = (
         splits.in_memory(r.count, functools.cache(functools.partial(r.arrays, size)))
@@ -46,22 +51,70 @@ def open_tfds(
     return splits.Splits(train, test, tuple(builder.info.features["label"].names))
 
 
+def _is_readable(builder: Any) -> bool:
+    """Under `tfds.testing.mock_data`, a dataset is readable and yet not prepared."""
+    try:
+        with hush.hushed(_FALSE_ALARM):
+            builder.as_dataset(split="train")
+    except (AssertionError, OSError, ValueError):
+        return False
+    return True
+
+
+def _require_splits(builder: Any, wanted: tuple[str, str]) -> None:
+    """TFDS takes ImageNet as prepared once any one of its archives has been."""
+    present = builder.info.splits
+    if present and (missing := [name for name in wanted if name not in present]):
+        raise ValueError(
+            f"{builder.data_dir} was prepared without the split {missing[0]!r}, and "
+            "TFDS never adds one. Move that folder away, put all of the dataset's "
+            "archives in place, and run this again."
+        )
+
+
+def _require_ingredients(name: str, manual: pathlib.Path, elsewhere: str) -> None:
+    """Finds out now what TFDS would only after hours of work, if at all."""
+    if name == "caltech_birds2011":
+        try:
+            importlib.import_module("cv2")
+        except ImportError as error:
+            raise ValueError(
+                f"TFDS needs OpenCV to prepare cub200 ({error}). In unitprune's "
+                "folder, run: pip install '.[cub200]' (or pip install "
+                f"opencv-python-headless). {elsewhere}"
+            ) from None
+    if name == "imagenet2012":
+        missing = [each for each in _IMAGENET_ARCHIVES if not (manual / each).is_file()]
+        if missing:
+            raise FileNotFoundError(
+                f"{name} needs a manual download of both its archives, and {manual} "
+                f"(the manual_dir) lacks {' and '.join(missing)}. Register at "
+                "image-net.org to get them, put them there, and run this again. "
+                f"{elsewhere}"
+            )
+
+
 def _prepare(tfds: Any, builder: Any) -> None:
     root = pathlib.Path(builder.data_dir).parents[1]
     elsewhere = (
         "If it is prepared elsewhere, set `get_datasets.data_dir` to that folder."
     )
+    manual = root / "downloads" / "manual"
+    _require_ingredients(builder.name, manual, elsewhere)
     try:
         config = tfds.download.DownloadConfig(try_download_gcs=False)
         with unittest.mock.patch(_RETRIES_SETTING, _RETRIES):
             builder.download_and_prepare(download_config=config)
-    except (AssertionError, OSError, tfds.download.DownloadError) as error:
+    except (
+        AssertionError,
+        OSError,
+        tarfile.TarError,
+        tfds.download.DownloadError,
+    ) as error:
         if builder.MANUAL_DOWNLOAD_INSTRUCTIONS:
-            steps = " ".join(builder.MANUAL_DOWNLOAD_INSTRUCTIONS.split())
-            raise FileNotFoundError(
-                f"{builder.name} is not in {root}, and needs a manual download into "
-                f"{root / 'downloads' / 'manual'} (the manual_dir): {steps} Then run "
-                f"this again. {elsewhere} ({str(error).splitlines()[0]})"
+            raise OSError(
+                f"Could not prepare {builder.name} from the archives in {manual}. "
+                f"Check that they are whole, and the free space. {elsewhere} ({error})"
             ) from error
         raise OSError(
             f"{builder.name} is not in {root}, and downloading it failed. Check the "
@@ -96,7 +149,7 @@ class _Reader:
         )
 
     def _read(self, split: str) -> tf.data.Dataset:
-        with hush.hushed("`FeatureConnector.dtype` is deprecated"):  # TFDS uses it.
+        with hush.hushed(_FALSE_ALARM):
             examples = self._builder.as_dataset(split=split, **self._options)
         return examples.map(lambda example: (example["image"], example["label"]))
 

@@ -34,6 +34,7 @@ class DatasetInfo:
     scaling: str
     class_names: tuple[str, ...]
     data_dir: str | None
+    resize: str = "crop"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,9 +115,10 @@ class Datasets(Sequence[tf.data.Dataset]):
         return untuned(self._fixed(name, size))
 
     def fingerprint(self) -> str:
-        """A digest of both splits' examples."""
-        splits = (self.parts[name].split for name in _NAMES[:2])
-        return files.digest(split.fingerprint() for split in splits)
+        """A digest of both splits' examples, and of whether they are stretched."""
+        digests = [self.parts[name].split.fingerprint() for name in _NAMES[:2]]
+        resizing = [] if self.info.resize == "crop" else [self.info.resize]
+        return files.digest([*digests, *resizing])
 
     def _build(self, name: str) -> tf.data.Dataset:
         sampling = self.sampling
@@ -227,6 +229,7 @@ def get_datasets(
     seed: int = 8,
     image_size: int | None = None,
     scaling: str | None = None,
+    resize: str | None = None,
 ) -> Datasets:
     """Opens a dataset.
 
@@ -244,6 +247,7 @@ def get_datasets(
         seed: Drives the order, the augmentation and where `subset_val` starts.
         image_size: The side of an image, if not the dataset's own.
         scaling: symmetric, unit, raw, imagenet or vgg, if not the dataset's own.
+        resize: How photos reach that size: crop (the default) or stretch.
 
     Returns:
         `dataset_train`, `dataset_test`, `subset_val` (to score on), `subset_test`
@@ -262,7 +266,10 @@ def get_datasets(
     folder = None if data_dir is None else os.fspath(data_dir)
     if folder and "://" not in folder:
         folder = os.path.abspath(os.path.expanduser(folder))
-    splits = source.open(folder, size)
+    geometry = source.geometry.resizing(resize)
+    splits = source.open(
+        folder, geometry.decoded_size(size) if source.resizable else size
+    )
     shape = size, size, source.channels
     sampling = Sampling(
         eval_size=eval_size,
@@ -274,8 +281,10 @@ def get_datasets(
         val_disjoint=val_disjoint,
         seed=seed,
     )
-    info = DatasetInfo(dataset_name, shape, scaling, splits.class_names, folder)
-    return Datasets(info, splits, source.geometry, sampling)
+    info = DatasetInfo(
+        dataset_name, shape, scaling, splits.class_names, folder, geometry.resize
+    )
+    return Datasets(info, splits, geometry, sampling)
 
 
 def _image_format(

@@ -41,6 +41,7 @@ def open_folder(data_dir: str | None, size: int) -> splits.Splits:
             f"other: {checks.listing(sorted(test.keys() - train)) or 'none'}. Give "
             "both the same class folders."
         )
+    test = {name: test[name] for name in train}
     paths = [p for classes in (train, test) for each in classes.values() for p in each]
     digests = verify(paths)
     return splits.Splits(
@@ -75,21 +76,36 @@ def _files(folder: pathlib.Path) -> list[pathlib.Path]:
     return [f for p in _visible(folder) for f in (_files(p) if p.is_dir() else [p])]
 
 
-def list_classes(folder: pathlib.Path) -> Classes:
-    """Each class's photos, by the class's name in sorted order."""
+def list_classes(folder: pathlib.Path, allow_empty: bool = False) -> Classes:
+    """Each class's photos by its name, in the order of Keras's loader's labels."""
     entries = _visible(folder)
     loose = [path.name for path in entries if path.is_file() and photos.is_photo(path)]
-    if loose or not any(path.is_dir() for path in entries):
+    folders = sorted(filter(pathlib.Path.is_dir, entries), key=lambda path: path.name)
+    if loose or not folders:
         raise ValueError(
             f"{folder} must hold one folder for each class, with every photo inside "
             f"one. Photos outside: {checks.listing(loose) or 'none'}."
         )
-    # macOS stores an accent apart from its letter, and other systems do not.
-    classes = {
-        unicodedata.normalize("NFC", path.name): list_photos(path)
-        for path in filter(pathlib.Path.is_dir, entries)
-    }
-    return dict(sorted(classes.items()))
+    for path in filter(pathlib.Path.is_dir, folder.iterdir()):
+        if path.name.lower() in _LITTER and path.name < folders[-1].name:
+            raise ValueError(
+                f"{path} is no class, but Keras's loader would count it as one and "
+                "shift the labels after it. Remove it. If the model was trained with "
+                "it there, put an empty folder in its place in the sorted order."
+            )
+    classes = {}
+    for path in folders:
+        # macOS stores an accent apart from its letter, and other systems do not.
+        name = unicodedata.normalize("NFC", path.name)
+        if name in classes:
+            raise ValueError(
+                f"{folder} has two folders named {name!r}, whose accents are encoded "
+                "differently. Merge them."
+            )
+        classes[name] = list_photos(path) if _files(path) or not allow_empty else []
+    if not any(classes.values()):
+        raise ValueError(f"{folder} holds no photos. Add some to its class folders.")
+    return classes
 
 
 def list_photos(folder: pathlib.Path) -> list[pathlib.Path]:
@@ -108,6 +124,12 @@ def _digest(path: pathlib.Path) -> str | None:
     try:
         content = path.read_bytes()
         photos.decode(content, size=1)
+    except photos.PixelRangeError as error:
+        raise ValueError(
+            f"Cannot tell black and white in {path}. {error} Convert such files to 8 "
+            "or 16 unsigned bits, or give their values, scaled as the model takes "
+            "them, in a .npy or .npz file."
+        ) from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
         return None
     return files.digest([content])

@@ -5,8 +5,13 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from unitprune import checks
+
 # Up to this size, a crop of a small part would leave too little to learn from.
 _LARGEST_SHIFTED_SIZE = 64
+_LARGER_THAN_ANY_PHOTO = 2**20
+
+RESIZINGS = ("stretch", "crop")
 
 Decode = Callable[[tf.Tensor], tf.Tensor]
 
@@ -20,11 +25,24 @@ class Geometry:
             before the central crop.
         augment: Whether training images are augmented.
         resize_first: Whether they get that resizing before their random crop.
+        resize: "crop" keeps a photo's proportions. "stretch" keeps all of it, as
+            `keras.utils.image_dataset_from_directory` does.
     """
 
     margin: float = 1.0
     augment: bool = True
     resize_first: bool = False
+    resize: str = "crop"
+
+    def resizing(self, resize: str | None) -> "Geometry":
+        """This geometry, or one that resizes in another way."""
+        if resize not in (None, *RESIZINGS):
+            raise ValueError(checks.unknown("`resize`", resize, RESIZINGS))
+        return dataclasses.replace(self, resize=resize or self.resize)
+
+    def decoded_size(self, size: int) -> int:
+        """The size to decode a photo for. Keras's loader reads every pixel."""
+        return _LARGER_THAN_ANY_PHOTO if self.resize == "stretch" else size
 
     def batch(
         self,
@@ -43,7 +61,7 @@ class Geometry:
         if decode is None:
             images = records
         elif seed is None or size <= _LARGEST_SHIFTED_SIZE:
-            images = _each(lambda record: self._central(decode(record), size), records)
+            images = _each(lambda x: self.fit(decode(x), size, size), records)
         else:
             seeds = tf.random.split(seed, count)[rows]
             return _each(
@@ -55,21 +73,27 @@ class Geometry:
             )
         return tf.cast(images, tf.float32)
 
-    def _with_margin(self, image: tf.Tensor, size: int) -> tf.Tensor:
-        sides = tf.cast(tf.shape(image)[:2], tf.float32)
-        scaled = sides * round(size * self.margin) / tf.reduce_min(sides)
-        return _resize(image, tf.cast(tf.round(scaled), tf.int32))
+    def fit(self, image: tf.Tensor, height: int, width: int) -> tf.Tensor:
+        """One RGB image at its size for evaluation, as floats from 0 to 255."""
+        image = self._covering(image, height, width)
+        cropped = tf.image.resize_with_crop_or_pad(image, height, width)
+        return tf.ensure_shape(cropped, (height, width, 3))
 
-    def _central(self, image: tf.Tensor, size: int) -> tf.Tensor:
-        image = self._with_margin(image, size)
-        cropped = tf.image.resize_with_crop_or_pad(image, size, size)
-        return tf.ensure_shape(cropped, (size, size, 3))
+    def _covering(self, image: tf.Tensor, height: int, width: int) -> tf.Tensor:
+        if self.resize == "stretch":
+            return tf.image.resize(image, (height, width), "bilinear")
+        sides = tf.cast(tf.shape(image)[:2], tf.float32)
+        scaled = tf.maximum(
+            sides * round(height * self.margin) / sides[0],
+            sides * round(width * self.margin) / sides[1],
+        )
+        return _resize(image, tf.cast(tf.round(scaled), tf.int32))
 
     def _random(self, image: tf.Tensor, size: int, seed: tf.Tensor) -> tf.Tensor:
         """The random crop of Szegedy et al. 2015, and a random flip."""
         crop_seed, flip_seed = tf.unstack(tf.random.split(seed))
-        if self.resize_first:
-            image = self._with_margin(image, size)
+        if self.resize_first or self.resize == "stretch":
+            image = self._covering(image, size, size)
         corner, extent, _ = tf.image.stateless_sample_distorted_bounding_box(
             tf.shape(image),
             tf.zeros((1, 0, 4)),
@@ -83,7 +107,7 @@ class Geometry:
         # The sampler returns the whole image when no attempt fits.
         cropped = tf.cond(
             tf.reduce_all(extent[:2] == tf.shape(image)[:2]),
-            lambda: self._central(image, size),
+            lambda: self.fit(image, size, size),
             lambda: _resize(tf.slice(image, corner, extent), (size, size)),
         )
         cropped = tf.ensure_shape(cropped, (size, size, 3))

@@ -3,23 +3,21 @@
 import dataclasses
 import pathlib
 import sys
-import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
-from PIL import Image, ImageOps
+import tensorflow as tf
 
 from unitprune import checks
-from unitprune.data import folder, photos
-from unitprune.data.datasets import get_datasets
+from unitprune.data import arrays, folder, photos
+from unitprune.data.datasets import DatasetInfo, get_datasets
+from unitprune.data.geometry import Geometry
 from unitprune.data.scaling import find_scaling
-from unitprune.data.sources import SOURCES
+from unitprune.data.sources import SOURCES, find_source
 from unitprune.graph.signature import graph_ends
 
-_INPUT_KEYS = ("x", "images", "inputs", "data", "features", "x_train", "arr_0")
-_LABEL_KEYS = ("y", "labels", "targets", "y_train", "arr_1")
 _USUAL_COUNT = 1024
 _BATCH = 32
 
@@ -35,6 +33,9 @@ class Reader:
         data_dir: A dataset's folder.
         count: How many photos or dataset examples to draw, if not 1024.
         seed: For that draw.
+        resize: "stretch" or "crop". By default photos are resized as they were in
+            the model's run, or else stretched, as Keras's loader does.
+        trained: The data of the model's run, if it comes from a run folder.
     """
 
     model: keras.Model
@@ -43,6 +44,8 @@ class Reader:
     data_dir: str | None = None
     count: int | None = None
     seed: int = 8
+    resize: str | None = None
+    trained: DatasetInfo | None = None
 
     def examples(self, source: str) -> Any:
         """Examples to fit on. A dataset gives some of its training split."""
@@ -78,7 +81,7 @@ class Reader:
         if path.is_dir():
             return self._photos(path, labelled=part == "dataset_test")
         if path.is_file():
-            return self._arrays(path)
+            return arrays.read_arrays(path, self.model, part == "dataset_test")
         if source not in SOURCES:
             raise FileNotFoundError(
                 f"{source!r} is not a file, a folder or a dataset. Give a .npy or .npz "
@@ -94,40 +97,29 @@ class Reader:
             image_size=self.image_size
             or (self._declared[0].shape[1] if resizable else None),
             scaling=self.scaling,
+            resize=self._geometry.resize
+            if self.trained or source == "folder"
+            else self.resize,
         )
+        if source == "folder" and part == "dataset_test":
+            names = datasets.info.class_names
+            if self._label_order(self.data_dir, names) != list(names):
+                raise ValueError(
+                    f"The class folders in {self.data_dir} sort in another order than "
+                    "in the model's run. Give its test folder as --validation_data."
+                )
         return datasets[0] if part == "dataset_train" else datasets.streamed(part)
 
     @property
     def _declared(self) -> list[keras.KerasTensor]:
         return keras.tree.flatten(graph_ends(self.model)[0])
 
-    def _arrays(self, path: pathlib.Path) -> Any:
-        try:
-            loaded = np.load(path, mmap_mode="r", allow_pickle=False)
-            if isinstance(loaded, np.ndarray):
-                return loaded
-            with loaded:
-                arrays = {name.lower(): loaded[name] for name in loaded.files}
-        except (EOFError, ValueError, zipfile.BadZipFile):
-            raise ValueError(
-                f"{path} is not a whole .npy or .npz file of numbers. Pickled objects "
-                "are never loaded: save plain arrays with `np.save` or `np.savez`."
-            ) from None
-        names = [x.name.lower() for x in self._declared]
-        if not set(names) <= set(arrays):
-            usual = [key for key in _INPUT_KEYS if key in arrays]
-            single = usual[:1] or (list(arrays) if len(arrays) == 1 else [])
-            if len(names) > 1 or not single:
-                raise ValueError(
-                    f"Cannot tell the inputs among the arrays {list(arrays)} in "
-                    f"{path}. Name them {names}, or name a single one `x`; labels are "
-                    "`y`."
-                )
-            names = single
-        labels = next(
-            (arrays[k] for k in _LABEL_KEYS if k in arrays and k not in names), None
-        )
-        return [arrays[name] for name in names], labels
+    @property
+    def _geometry(self) -> Geometry:
+        if self.trained is None:
+            return Geometry().resizing(self.resize or "stretch")
+        geometry = find_source(self.trained.name).geometry
+        return geometry.resizing(self.resize or self.trained.resize)
 
     def _photos(self, path: pathlib.Path, labelled: bool) -> "_Photos":
         if self.scaling is None:
@@ -136,20 +128,42 @@ class Reader:
                 "symmetric (-1 to 1), unit (0 to 1), raw (0 to 255), imagenet or vgg."
             )
         shape = self._image_shape()
+        scale, geometry = find_scaling(self.scaling, shape[-1]), self._geometry
         if labelled:
-            classes = folder.list_classes(path).values()
-            paths, labels = zip(
-                *((p, i) for i, each in enumerate(classes) for p in each), strict=True
-            )
+            classes = folder.list_classes(path, allow_empty=True)
+            names = self._label_order(path, list(classes))
+            paths = [each for name in names for each in classes[name]]
+            labels = [i for i, name in enumerate(names) for _ in classes[name]]
         else:
             found = folder.list_photos(path)
             order = np.random.default_rng(self.seed).permutation(len(found))
-            paths, labels = (
-                tuple(found[i] for i in order[: self.count or _USUAL_COUNT]),
-                (),
-            )
+            paths, labels = [found[i] for i in order[: self.count or _USUAL_COUNT]], []
         folder.verify(paths)
-        return _Photos(paths, labels, shape, find_scaling(self.scaling, shape[-1]))
+        return _Photos(paths, labels, shape, geometry, scale)
+
+    def _label_order(self, place: object, names: Sequence[str]) -> list[str]:
+        """Class folders in the order of the model's outputs, which they must match."""
+        outputs = graph_ends(self.model)[1]
+        if outputs is None:
+            outputs = self.model(np.zeros((1, *self._image_shape()), np.float32))
+        widths = [x.shape[-1] for x in keras.tree.flatten(outputs)]
+        # One output tells two classes apart.
+        if len(names) not in [2 if width == 1 else width for width in widths]:
+            raise ValueError(
+                f"{place} has {len(names)} class folders ({checks.listing(names)}), "
+                f"but the model has {checks.listing(widths)} output(s), so the labels "
+                "would not be the model's. Give one folder for each class that it was "
+                "trained on. That of a class with no photos may be empty."
+            )
+        if self.trained and set(names) == set(self.trained.class_names):
+            return list(self.trained.class_names)
+        if self.trained and self.trained.name == "folder":
+            raise ValueError(
+                "The model was trained on the classes "
+                f"{checks.listing(self.trained.class_names)}, but {place} has "
+                f"{checks.listing(names)}. Name its folders as in training."
+            )
+        return list(names)
 
     def _image_shape(self) -> tuple[int, ...]:
         checks.optional_integers(1, image_size=self.image_size)
@@ -166,35 +180,34 @@ class Reader:
 
 
 class _Photos(keras.utils.PyDataset):
-    """Batches of photos, resized to cover the model's input and cropped centrally."""
+    """Batches of photos, decoded, resized and scaled as a dataset's are."""
 
     def __init__(
         self,
         paths: Sequence[pathlib.Path],
         labels: Sequence[int],
         shape: tuple[int, ...],
-        scale: Any,
+        geometry: Geometry,
+        scale: Callable[[tf.Tensor], tf.Tensor],
     ) -> None:
         super().__init__()
-        self._paths, self._labels, self._shape, self._scale = (
-            paths,
-            labels,
-            shape,
-            scale,
-        )
+        self._paths, self._labels = paths, labels
+        self._size = geometry.decoded_size(max(shape[:2]))
+
+        def prepare(pixels: tf.Tensor) -> tf.Tensor:
+            image = geometry.fit(pixels, *shape[:2])
+            return scale(tf.image.rgb_to_grayscale(image) if shape[2] == 1 else image)
+
+        any_photo = tf.TensorSpec((None, None, 3), tf.uint8)
+        self._prepare = tf.function(prepare, [any_photo], autograph=False)
 
     def __len__(self) -> int:
         return -(-len(self._paths) // _BATCH)
 
     def __getitem__(self, index: int) -> Any:
         rows = slice(index * _BATCH, (index + 1) * _BATCH)
-        x = np.asarray(self._scale(np.stack(list(map(self._read, self._paths[rows])))))
+        x = np.stack([self._read(path) for path in self._paths[rows]])
         return (x, np.array(self._labels[rows])) if self._labels else x
 
     def _read(self, path: pathlib.Path) -> np.ndarray:
-        height, width, channels = self._shape
-        image = Image.fromarray(photos.decode(path.read_bytes(), max(height, width)))
-        image = ImageOps.fit(image, (width, height)).convert(
-            "L" if channels == 1 else "RGB"
-        )
-        return np.asarray(image, np.float32).reshape(self._shape)
+        return self._prepare(photos.decode(path.read_bytes(), self._size)).numpy()

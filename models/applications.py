@@ -1,8 +1,10 @@
 """Models and weights from `keras.applications`."""
 
 import inspect
+import itertools
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import keras
 
@@ -12,11 +14,12 @@ APPLICATIONS = [
     if name[0].isupper() and callable(member)
 ]
 
+_SCALING_LAYERS = (keras.layers.Rescaling, keras.layers.Normalization)
 _VGG16_NAMES = {"fc1": "dense_1", "fc2": "dense_2", "predictions": "output_1"}
 
 
 def application(name: str, input_shape: Sequence[int], classes: int) -> keras.Model:
-    """Builds one of `APPLICATIONS` with random weights. It returns logits."""
+    """Builds one of `APPLICATIONS` untrained, from scaled images to logits."""
     build = getattr(keras.applications, name)
     options = {}
     if "include_preprocessing" in inspect.signature(build).parameters:
@@ -28,7 +31,24 @@ def application(name: str, input_shape: Sequence[int], classes: int) -> keras.Mo
         classifier_activation=None,
         **options,
     )
-    return keras.Model(model.input, model.output, name=name)
+    return _without_scaling(keras.Model(model.input, model.output, name=name))
+
+
+def _without_scaling(model: keras.Model) -> keras.Model:
+    """Takes out the input scaling that EfficientNet has no switch for."""
+    scaling = {
+        layer.name
+        for layer in itertools.takewhile(
+            lambda layer: isinstance(layer, _SCALING_LAYERS), model.layers[1:]
+        )
+    }
+    if not scaling:
+        return model
+
+    def call(layer: keras.Layer, x: Any, *args: Any, **kwargs: Any) -> Any:
+        return x if layer.name in scaling else layer(x, *args, **kwargs)
+
+    return keras.models.clone_model(model, call_function=call)
 
 
 def copy_vgg16(model: keras.Model, weights: str) -> None:

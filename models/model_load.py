@@ -29,7 +29,7 @@ class Stored:
     """A stored model, not yet loaded.
 
     Attributes:
-        path: Its .keras file or its checkpoint.
+        path: Its model file, its SavedModel folder or its checkpoint.
         record: What its run folder says, if it is in one.
     """
 
@@ -38,13 +38,18 @@ class Stored:
 
     @classmethod
     def find(cls, load_path: files.PathLike) -> "Stored":
-        """Finds a run folder's newest checkpoint, one checkpoint, or a .keras file."""
+        """Finds a finished run's last checkpoint, one checkpoint, or a saved model."""
         checks.paths(load_path=load_path)
         path = remote.local(load_path)
-        if path.suffix.lower() not in model_files.SUFFIXES or path.is_dir():
+        if path.name == files.SAVED_MODEL:
+            path = path.parent
+        named_so = path.suffix.lower() in model_files.SUFFIXES and not path.is_dir()
+        if (path / run_folder.RECORD).exists() or not (
+            named_so or model_files.is_model(path)
+        ):
             checkpoint = run_folder.find_checkpoint(path)
             return cls(checkpoint, run_folder.RunRecord.load(checkpoint.parent))
-        if not path.is_file():
+        if not path.exists():
             raise FileNotFoundError(f"There is no model file {path}. Check the path.")
         in_run = (
             path.name == run_folder.MODEL and (path.parent / run_folder.RECORD).exists()
@@ -53,14 +58,26 @@ class Stored:
 
     @property
     def is_file(self) -> bool:
-        """Whether it is a model file, and no checkpoint."""
-        return self.path.suffix.lower() in model_files.SUFFIXES
+        """Whether it is a saved model, and no checkpoint."""
+        return self.record is None or self.path.name == run_folder.MODEL
 
     def added_biases(self) -> tuple[str, ...]:
         """The layers that earlier pruning has given a bias, as far as is recorded."""
         if self.is_file:
             return ()
         return Plan.from_json(run_folder.read_value(self.path, "plan")).added_biases
+
+    def own_files(self) -> list[pathlib.Path]:
+        """The files that it is read from, with those of a run that it belongs to."""
+        if self.record is not None:
+            return run_folder.own_files(self.path.parent)
+        return [self.path, *self.path.rglob("*")]
+
+    def as_saved(self) -> keras.Model:
+        """A file's model with the loss and metrics it has there, or `narrowest`."""
+        if self.record is not None:
+            return self.narrowest()
+        return model_files.load_file(self.path, compile=True)
 
     def narrowest(self) -> keras.Model:
         """The model, uncompiled, and without the units that its masks hold at zero."""

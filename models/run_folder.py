@@ -25,6 +25,7 @@ RECORD = "run.json"
 INITIAL = "initial.keras"
 MODEL = "model.keras"
 PLAN = "plan.json"
+RESULTS = "results.json"
 
 _VERSION = 1
 
@@ -90,9 +91,14 @@ def newest_checkpoint(folder: pathlib.Path) -> pathlib.Path | None:
 
 
 def find_checkpoint(path: pathlib.Path) -> pathlib.Path:
-    """The checkpoint that a path means: a folder's newest, or the one named."""
+    """The checkpoint that a path means: a finished run's last, or the one named."""
     if path.is_dir():
         found = newest_checkpoint(path)
+        if found is not None and not _is_final(found):
+            raise ValueError(
+                f"The run in {path} has not finished. Run its command again to finish "
+                f"it, or name a checkpoint, such as {found}, to use it as it is."
+            )
     else:
         prefix = (
             path.with_suffix("")
@@ -107,6 +113,22 @@ def find_checkpoint(path: pathlib.Path) -> pathlib.Path:
             f"such as RUN/ckpt-10, or a .keras file{final}."
         )
     return found
+
+
+def _is_final(checkpoint: pathlib.Path) -> bool:
+    """Whether the run ended there. One that was lengthened keeps its older results."""
+    results = checkpoint.parent / RESULTS
+    if not results.is_file() or not (checkpoint.parent / MODEL).is_file():
+        return False
+    steps = files.from_json(results.read_bytes(), None, ["steps"], results)["steps"]
+    # An optimizer's first variable counts its steps.
+    return bool(read_value(checkpoint, "optimizer/0") == steps)
+
+
+def own_files(folder: pathlib.Path) -> list[pathlib.Path]:
+    """The files that make up a run."""
+    names = (RECORD, INITIAL, MODEL, PLAN, RESULTS, "checkpoint", "config.gin")
+    return [*(folder / name for name in names), *folder.glob("ckpt-*")]
 
 
 @contextlib.contextmanager

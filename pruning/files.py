@@ -15,6 +15,8 @@ import filelock
 
 PathLike = str | os.PathLike[str]
 
+SAVED_MODEL = "saved_model.pb"
+
 
 @contextlib.contextmanager
 def writing(path: PathLike) -> Iterator[None]:
@@ -29,12 +31,16 @@ def writing(path: PathLike) -> Iterator[None]:
         ) from error
 
 
+def _scratch(target: pathlib.Path) -> pathlib.Path:
+    # The suffix stays, since Keras and Matplotlib pick their format by it.
+    return target.parent / f".partial-{target.name}"
+
+
 @contextlib.contextmanager
 def atomic(path: PathLike) -> Iterator[pathlib.Path]:
     """Yields a scratch path, which replaces `path` once the block has ended."""
     target = pathlib.Path(path)
-    # The suffix stays, since Keras and Matplotlib pick their format by it.
-    scratch = target.with_name(f".partial-{target.name}")
+    scratch = _scratch(target)
     with writing(target):
         try:
             yield scratch
@@ -59,16 +65,94 @@ def require_free(
         raise FileNotFoundError(
             f"Cannot write {path}: {path.parent} is no writable folder."
         )
-    if not path.exists():
+    if not os.path.lexists(path):
+        return
+    if marker and path.is_dir() and not any(path.iterdir()):
         return
     if not (path / marker if marker else path).is_file():
         raise FileExistsError(
             f"{path} exists, and is something else. Choose another name."
         )
+    if marker == SAVED_MODEL:
+        _require_plain_saved_model(path)
     if not overwrite:
         raise FileExistsError(
             f"{path} exists. Choose another name, or pass --overwrite."
         )
+
+
+def _require_plain_saved_model(folder: pathlib.Path) -> None:
+    if (folder / "keras_metadata.pb").exists():
+        raise FileExistsError(
+            f"{folder} holds a model that Keras 2 saved, and no earlier export. "
+            "Choose another name."
+        )
+    for part in (folder / "variables", folder / "assets"):
+        if part.is_symlink():
+            raise FileExistsError(
+                f"{part} is a link, so files elsewhere would be replaced. Choose "
+                "another name."
+            )
+
+
+def require_apart(
+    outputs: Mapping[str, pathlib.Path], inputs: Iterable[pathlib.Path]
+) -> None:
+    """Refuses outputs that are an input or each other, by any link or spelling.
+
+    Args:
+        outputs: Each path to write, by the flag that names it.
+        inputs: The files and folders that are read.
+    """
+    flags: dict[object, str] = {}
+    for flag, path in outputs.items():
+        if (other := flags.setdefault(_identity(path), flag)) != flag:
+            raise ValueError(
+                f"{other} and {flag} must be different files, and both are {path}."
+            )
+        flags[_identity(_scratch(path))] = flag
+    for path in inputs:
+        if path.exists() and (clash := flags.get(_identity(path))):
+            raise ValueError(
+                f"{clash}={outputs[clash]} would replace {path}, which is an input of "
+                "this command. Choose another name: --overwrite never replaces an "
+                "input."
+            )
+
+
+def _identity(path: pathlib.Path) -> object:
+    """What is equal for all names of one file, whether or not it exists yet."""
+    if not path.exists():
+        return os.path.normcase(os.path.realpath(path))
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def place(source: pathlib.Path, target: pathlib.Path) -> None:
+    """Moves a file or a SavedModel to `target`, on the same disk.
+
+    In a folder that exists, only the earlier SavedModel's files are replaced, and
+    all others stay. If a move fails, the folder is put back as it was.
+    """
+    if not target.is_dir():
+        source.replace(target)
+        return
+    # The graph leaves first and comes last, so that a mix of both never loads.
+    new = sorted(
+        (path.relative_to(source) for path in source.rglob("*") if path.is_file()),
+        key=lambda name: name.name == SAVED_MODEL,
+    )
+    old = {target / name for name in new if (target / name).is_file()}
+    old.update(target.glob("variables/variables.data-?????-of-?????"))
+    leaving = sorted(old, key=lambda path: path.name != SAVED_MODEL)
+    moves = [(path, source / f".replaced-{i}") for i, path in enumerate(leaving)]
+    moves += [(source / name, target / name) for name in new]
+    with contextlib.ExitStack() as undo:
+        for start, end in moves:
+            end.parent.mkdir(parents=True, exist_ok=True)
+            start.replace(end)
+            undo.callback(end.replace, start)
+        undo.pop_all()
 
 
 def write(path: PathLike, content: str | bytes) -> None:

@@ -4,6 +4,7 @@ import argparse
 import os
 from typing import Any
 
+from unitprune import files
 from unitprune.cli import model_flags, startup
 
 
@@ -27,7 +28,9 @@ def add_commands(commands: Any) -> None:
 
 def _run(args: argparse.Namespace) -> object:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    reader = model_flags.open_reader(args)
+    paths = {"--output": args.output}
+    files.require_apart(paths, model_flags.named_inputs(args))
+    reader = model_flags.open_reader(args, paths)
     from unitprune import exporting
 
     data = args.data and reader.examples(args.data)

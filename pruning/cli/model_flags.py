@@ -2,18 +2,29 @@
 
 import argparse
 import pathlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from unitprune import files
 from unitprune.cli import startup
+
+_TFDS_RECORDS = ("dataset_info.json", "features.json")
+
+
+def path(text: str) -> pathlib.Path:
+    """A flag's path. The shell leaves the ~ in `--flag=~/name` as it is."""
+    return pathlib.Path(text).expanduser()
 
 
 def add(parser: argparse.ArgumentParser, output: str | None, needs_data: bool) -> None:
     """Adds the flags. `output` is the help of `--output`, if the command has one."""
-    parser.add_argument("model", help="A .keras or .h5 file, or a run folder.")
+    parser.add_argument(
+        "model", help="A .keras or .h5 file, a Keras 2 SavedModel, or a run folder."
+    )
     if output:
-        parser.add_argument("--output", required=True, type=pathlib.Path, help=output)
+        parser.add_argument("--output", required=True, type=path, help=output)
         parser.add_argument(
-            "--overwrite", action="store_true", help="Replace files that exist."
+            "--overwrite", action="store_true", help="Replace earlier outputs."
         )
     group = parser.add_argument_group("data")
     group.add_argument(
@@ -25,6 +36,11 @@ def add(parser: argparse.ArgumentParser, output: str | None, needs_data: bool) -
         "--scaling",
         help="For photos: symmetric (-1 to 1), unit (0 to 1), raw, imagenet or vgg.",
     )
+    group.add_argument(
+        "--resize",
+        choices=("stretch", "crop"),
+        help="For photos. Default: as in the model's run, or else stretch, like Keras.",
+    )
     group.add_argument("--image_size", type=int, help="If the model leaves it open.")
     group.add_argument("--data_dir", help="Where a named dataset is.")
     if output:
@@ -33,7 +49,15 @@ def add(parser: argparse.ArgumentParser, output: str | None, needs_data: bool) -
             help="A .npz file, a folder of class folders, or a dataset.",
         )
         group.add_argument(
-            "--metric", help="A Keras metric. Default: accuracy, or the squared error."
+            "--metric", help="A Keras metric. Default: as the model was compiled."
+        )
+        group.add_argument(
+            "--outputs", help="logits, softmax, sigmoid or regression, if not clear."
+        )
+        group.add_argument(
+            "--nocheck_scaling",
+            action="store_true",
+            help="Accept data that seems wrongly scaled.",
         )
 
 
@@ -43,30 +67,72 @@ def validation(args: argparse.Namespace, reader: Any) -> dict[str, Any]:
     return {"validation_data": data, "metric": args.metric}
 
 
-def open_reader(args: argparse.Namespace, **options: Any) -> Any:
-    """Loads the model, and returns the `Reader` of its data."""
+def outputs(args: argparse.Namespace) -> str | list[str] | None:
+    """The argument `outputs`: one kind for all, or several with commas between."""
+    if args.outputs is None or "," not in args.outputs:
+        return args.outputs
+    return [kind.strip() for kind in args.outputs.split(",")]
+
+
+def named_inputs(args: argparse.Namespace) -> list[pathlib.Path]:
+    """The paths that the flags name for reading."""
+    names = (args.model, args.data, vars(args).get("validation_data"), *args.imports)
+    return [path(name) for name in names if name]
+
+
+def _data_files(args: argparse.Namespace) -> Iterator[pathlib.Path]:
+    """The photos and dataset files in the folders that the flags name."""
+    from unitprune.data import photos
+
+    for name in filter(None, (args.data, args.validation_data, args.data_dir)):
+        for each in path(name).rglob("*"):
+            of_tfds = each.name in _TFDS_RECORDS or ".tfrecord" in each.name
+            if of_tfds or photos.is_photo(each):
+                yield each
+
+
+def open_reader(
+    args: argparse.Namespace, written: Mapping[str, pathlib.Path] = {}, **options: Any
+) -> Any:
+    """Loads the model, and returns the `Reader` of its data.
+
+    Args:
+        args: The flags.
+        written: The command's outputs by flag. None may be a file that it reads.
+        **options: For the `Reader`.
+    """
     startup.start_tensorflow(args.imports)
     from unitprune.data import inputs
-    from unitprune.data.sources import SOURCES
     from unitprune.models import model_load
 
     stored = model_load.Stored.find(args.model)
-    settings = {"scaling": args.scaling, "data_dir": args.data_dir}
+    if any(each.exists() for each in written.values()):
+        files.require_apart(written, [*stored.own_files(), *_data_files(args)])
+    settings = {
+        name: getattr(args, name)
+        for name in ("scaling", "data_dir", "image_size", "resize")
+    }
     if stored.record:
-        trained = stored.record.dataset
-        pairs = [("--scaling", args.scaling, trained.scaling)]
-        if args.data in SOURCES:
-            pairs.append(("--data", args.data, trained.name))
-        for flag, given, own in pairs:
-            if given not in (None, own):
-                raise ValueError(
-                    f"{args.model} was trained with {own!r}, which conflicts with "
-                    f"{flag}={given}."
-                )
-        settings = {
-            "scaling": trained.scaling,
-            "data_dir": args.data_dir or trained.data_dir,
-        }
-    return inputs.Reader(
-        stored.narrowest(), image_size=args.image_size, **settings, **options
-    )
+        settings.update(_from_run(args, stored.record.dataset))
+    return inputs.Reader(stored.as_saved(), **settings, **options)
+
+
+def _from_run(args: argparse.Namespace, trained: Any) -> dict[str, Any]:
+    """The `Reader`'s settings that a run folder gives. Flags must agree with them."""
+    from unitprune.data.sources import SOURCES
+
+    pairs = [("--scaling", args.scaling, trained.scaling)]
+    if args.data in SOURCES:
+        pairs.append(("--data", args.data, trained.name))
+    for flag, given, own in pairs:
+        if given not in (None, own):
+            raise ValueError(
+                f"{args.model} was trained with {own!r}, which conflicts with "
+                f"{flag}={given}."
+            )
+    return {
+        "scaling": trained.scaling,
+        "data_dir": args.data_dir or trained.data_dir,
+        "image_size": args.image_size or trained.image_shape[0],
+        "trained": trained,
+    }

@@ -21,8 +21,12 @@ _OPTIONS = {
     "repair": (str, "refit (the default), mean or none."),
     "allocation": (str, "measured (the default), uniform or global."),
     "round_to": (int, "Widths are multiples of this. Default: 8, or less below 128."),
-    "outputs": (str, "logits, softmax, sigmoid or regression, if guessed wrongly."),
     "max_examples": (int, "The size of the sample drawn from --data."),
+}
+_SUFFIXES = {
+    "--output": (".keras",),
+    "--report": (".html", ".htm"),
+    "--plan": (".json",),
 }
 
 
@@ -48,11 +52,6 @@ def add_commands(commands: Any) -> None:
         help="Layers to spare: a,b. Repeatable.",
     )
     parser.add_argument(
-        "--nocheck_scaling",
-        action="store_true",
-        help="Accept data that seems wrongly scaled.",
-    )
-    parser.add_argument(
         "--allow_inexact",
         action="store_true",
         help="Also prune units that a layer norm or the like mixes.",
@@ -67,24 +66,38 @@ def add_commands(commands: Any) -> None:
     parser.add_argument(
         "--mixed_precision", action="store_true", help="For that: use bfloat16."
     )
-    parser.add_argument("--report", type=pathlib.Path, help="An .html file to write.")
     parser.add_argument(
-        "--plan", type=pathlib.Path, help="A .json file for the kept units."
+        "--report", type=model_flags.path, help="An .html file to write."
+    )
+    parser.add_argument(
+        "--plan", type=model_flags.path, help="A .json file for the kept units."
     )
     parser.set_defaults(run=_run)
 
 
-def _run(args: argparse.Namespace) -> str:
+def _paths_to_write(args: argparse.Namespace) -> dict[str, pathlib.Path]:
+    """The outputs by their flags, checked."""
     if args.output.suffix != ".keras":
         raise ValueError(f"--output must end in .keras, got {args.output}.")
-    paths = [path for path in (args.output, args.report, args.plan) if path]
-    if len({path.resolve() for path in paths}) < len(paths):
-        raise ValueError("--output, --report and --plan must be different files.")
-    for path in paths:
+    paths = {flag: path for flag in _SUFFIXES if (path := getattr(args, flag[2:]))}
+    files.require_apart(paths, model_flags.named_inputs(args))
+    for flag, path in paths.items():
+        if path.is_file() and path.suffix.lower() not in _SUFFIXES[flag]:
+            raise FileExistsError(
+                f"{path} exists, and is not the {_SUFFIXES[flag][0]} file that {flag} "
+                "writes. Choose another name."
+            )
         files.require_free(path, args.overwrite)
+    return paths
+
+
+def _run(args: argparse.Namespace) -> str:
+    paths = _paths_to_write(args)
     checks.integers(0, finetune_epochs=args.finetune_epochs)
     checks.non_negative(learning_rate=args.learning_rate or 0)
-    reader = model_flags.open_reader(args, count=args.max_examples, seed=args.seed)
+    reader = model_flags.open_reader(
+        args, paths, count=args.max_examples, seed=args.seed
+    )
     from unitprune import oneshot
     from unitprune.models import model_files
 
@@ -96,6 +109,7 @@ def _run(args: argparse.Namespace) -> str:
         reader.examples(args.data),
         exclude=[name.strip() for each in args.exclude for name in each.split(",")],
         check_scaling=not args.nocheck_scaling,
+        outputs=model_flags.outputs(args),
         allow_inexact=args.allow_inexact,
         **shared,
         **{name: value for name, value in given.items() if value is not None},
@@ -117,4 +131,4 @@ def _run(args: argparse.Namespace) -> str:
         result.plan.save(args.plan)
     if args.report:
         result.report.save(args.report)
-    return f"\n{result.report}\n\nWrote {', '.join(map(str, paths))}."
+    return f"\n{result.report}\n\nWrote {', '.join(map(str, paths.values()))}."

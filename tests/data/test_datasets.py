@@ -1,7 +1,10 @@
 """Splitting, order and pixel values, on small prepared datasets."""
 
 import itertools
+import json
+import shutil
 import socket
+import sys
 
 import numpy as np
 import pytest
@@ -169,3 +172,37 @@ def test_a_manual_download_says_how_to_get_it(tmp_path):
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         data.get_datasets("digits", **options)
+
+
+@pytest.mark.parametrize(("there", "missing"), [("train", "val"), ("val", "train")])
+def test_imagenet_needs_both_archives(tmp_path, there, missing):
+    manual = tmp_path / "downloads" / "manual"
+    manual.mkdir(parents=True)
+    (manual / f"ILSVRC2012_img_{there}.tar").touch()
+
+    with pytest.raises(FileNotFoundError, match=f"lacks ILSVRC2012_img_{missing}.tar"):
+        data.get_datasets("imagenet", data_dir=tmp_path)
+
+    assert [path.name for path in tmp_path.iterdir()] == ["downloads"]
+
+
+def test_imagenet_that_was_prepared_from_one_archive(tfds_dir, tmp_path):
+    shutil.copytree(tfds_dir / "imagenet2012", tmp_path / "imagenet2012")
+    (path,) = tmp_path.rglob("dataset_info.json")
+    info = json.loads(path.read_text())
+    info["splits"] = [each for each in info["splits"] if each["name"] != "train"]
+    path.write_text(json.dumps(info))
+
+    with pytest.raises(ValueError, match=r"without the split 'train'.*Move that"):
+        data.get_datasets("imagenet", data_dir=tmp_path)
+
+
+def test_cub200_asks_for_opencv_before_it_downloads(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cv2", None)
+    monkeypatch.setattr(
+        "tensorflow_datasets.core.DatasetBuilder.download_and_prepare",
+        lambda *_, **__: pytest.fail("The download began."),
+    )
+
+    with pytest.raises(ValueError, match=r"pip install '\.\[cub200\]'"):
+        data.get_datasets("cub200", data_dir=tmp_path)

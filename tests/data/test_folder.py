@@ -1,6 +1,7 @@
 import io
 import shutil
 
+import keras
 import numpy as np
 import pytest
 from PIL import Image
@@ -8,6 +9,8 @@ from PIL import Image
 from tests import stand_ins
 from unitprune import data
 from unitprune.data import photos
+
+PHOTOMETRIC, SAMPLE_FORMAT = 262, 339  # TIFF tags.
 
 
 def open_folder(path, **options):
@@ -110,3 +113,50 @@ def test_the_fingerprint_follows_the_content_and_not_the_place(tmp_path):
     shutil.copy(moved / "train/cat/0.png", moved / "train/cat/1.png")
 
     assert open_folder(moved).fingerprint() != before
+
+
+@pytest.mark.parametrize(
+    ("pixels", "tags"),
+    [
+        (np.full((3, 4), 0.5, np.float32), {}),
+        (np.full((3, 4), 200, np.int32), {}),
+        (np.full((3, 4), 200, np.uint16), {SAMPLE_FORMAT: 2}),
+        (np.full((3, 4), 200, np.uint8), {SAMPLE_FORMAT: 2}),
+    ],
+)
+def test_a_tiff_with_no_known_range_is_refused(tmp_path, pixels, tags):
+    path = stand_ins.write_photos(tmp_path) / "train/cat/scan.tif"
+    Image.fromarray(pixels).save(path, tiffinfo=tags)
+
+    with pytest.raises(ValueError, match=r"black and white in .*scan\.tif.*\.npy"):
+        open_folder(tmp_path)
+
+
+@pytest.mark.parametrize(("photometric", "grey"), [(1, 90), (0, 255 - 90)])
+def test_a_16_bit_tiff(photometric, grey):
+    image = Image.fromarray(np.full((3, 4), 90 * 257, np.uint16))
+
+    assert (decoded(image, "TIFF", tiffinfo={PHOTOMETRIC: photometric}) == grey).all()
+
+
+def test_labels_are_those_of_keras_however_accents_are_stored(tmp_path):
+    apart, joined = "e\u0301te\u0301", "\u00e9t\u00e9"
+    for split, summer in (("train", apart), ("test", joined)):
+        for name, grey in ((summer, 10), ("hiver", 20), ("Zoo", 30)):
+            (tmp_path / split / name).mkdir(parents=True)
+            Image.new("L", (8, 8), grey).save(tmp_path / split / name / "0.png")
+    loader = keras.utils.image_dataset_from_directory(tmp_path / "train", verbose=False)
+
+    datasets = open_folder(tmp_path)
+
+    assert datasets.info.class_names == ("Zoo", joined, "hiver")
+    for batches in (loader, datasets[2], datasets[3]):
+        ((x, y),) = batches
+        assert [round(float(x[i, 0, 0, 0])) for i in np.argsort(y)] == [30, 10, 20]
+
+
+def test_a_folder_that_keras_would_count_as_a_class_is_refused(tmp_path):
+    (stand_ins.write_photos(tmp_path) / "train/__MACOSX").mkdir()
+
+    with pytest.raises(ValueError, match="train/__MACOSX is no class"):
+        open_folder(tmp_path)

@@ -169,3 +169,10 @@ def test_vgg16_weights_are_copied_in_order(monkeypatch, classes):
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         model_load.get_model(**options)
+
+
+def test_efficientnet_takes_the_datasets_images_as_they_are(weightless):
+    layers = model_load.get_model("EfficientNetB0").layers
+
+    assert [layer.name for layer in layers[1:3]] == ["stem_conv_pad", "stem_conv"]
+    assert layers[1].input is layers[0].output

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import keras
@@ -6,6 +7,7 @@ import pytest
 
 from tests import stand_ins, zoo
 from unitprune.models.model_load import get_model
+from unitprune.models.run_folder import RunRecord
 
 
 def test_a_folder_a_checkpoint_and_a_file_all_load(digits_run, tmp_path):
@@ -68,3 +70,35 @@ def test_a_file_must_fit_the_dataset(tmp_path):
 
     with pytest.raises(ValueError, match="10 classes"):
         get_model(dataset_name="digits", load_path=tmp_path / "m.keras")
+
+
+def test_an_unfinished_run_needs_a_named_checkpoint(digits_run, tmp_path):
+    run = shutil.copytree(digits_run, tmp_path / "run")
+    (run / "model.keras").unlink()
+
+    with pytest.raises(ValueError, match=r"has not finished.*run/ckpt-4"):
+        get_model(load_path=run)
+    np.testing.assert_equal(
+        get_model(load_path=run / "ckpt-4").get_weights(),
+        get_model(load_path=digits_run).get_weights(),
+    )
+
+
+def test_a_lengthened_run_is_unfinished_despite_its_earlier_results(
+    digits_run, tmp_path
+):
+    run = shutil.copytree(digits_run, tmp_path / "run")
+    results = json.loads((run / "results.json").read_text())
+    results["steps"] = 2 * stand_ins.STEPS
+    (run / "results.json").write_text(json.dumps(results))
+
+    with pytest.raises(ValueError, match="has not finished"):
+        get_model(load_path=run)
+
+
+def test_a_record_without_a_way_to_resize_means_cropping(digits_run, tmp_path):
+    record = json.loads((digits_run / "run.json").read_text())
+    del record["dataset"]["resize"]
+    (tmp_path / "run.json").write_text(json.dumps(record))
+
+    assert RunRecord.load(tmp_path).dataset.resize == "crop"
