@@ -26,7 +26,7 @@ def count(function: Callable[[list[Any]], Any], inputs: list[Any]) -> int:
 
 
 def _macs(program: Program, arguments: Lazy) -> int:
-    jaxpr = getattr(program, "jaxpr", program)
+    jaxpr = _without_constants(program)
     total, needed = 0, set(map(id, jaxpr.outvars))
     for index, equation in reversed(list(enumerate(jaxpr.eqns))):
         if needed.isdisjoint(map(id, equation.outvars)):
@@ -38,6 +38,10 @@ def _macs(program: Program, arguments: Lazy) -> int:
             operands = functools.partial(_operands, program, index, arguments)
             total += _nested(equation, functools.cache(operands))
     return total
+
+
+def _without_constants(program: Program) -> Any:
+    return getattr(program, "jaxpr", program)
 
 
 def _programs(equation: Equation) -> Iterator[Program]:
@@ -57,7 +61,7 @@ def _is_costly(equation: Equation) -> bool:
 
 
 def _evaluate(program: Program, arguments: Sequence[Any], **changes: Any) -> list[Any]:
-    jaxpr = getattr(program, "jaxpr", program).replace(**changes)
+    jaxpr = _without_constants(program).replace(**changes)
     return jax.core.eval_jaxpr(jaxpr, getattr(program, "consts", ()), *arguments)
 
 

@@ -39,7 +39,7 @@ def macs(structure: Structure, keep: Keep) -> int:
 def uncounted(structure: Structure) -> tuple[str, ...]:
     """Layers whose MACs cannot be known, and that `macs` leaves out.
 
-    They run code outside the backend's graph, or on a size that only the data tells.
+    They run code outside the backend's graph, or cannot run on a probe.
     """
     unknown = (node for node, costs in structure.costs.items() if costs is None)
     return tuple(dict.fromkeys(map(structure.network.name, unknown)))

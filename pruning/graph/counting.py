@@ -1,4 +1,4 @@
-"""The multiply-accumulates of a call that no rule describes, from the backend."""
+"""What costs need and no rule tells: open sizes, and the MACs of any call."""
 
 import dataclasses
 import warnings
@@ -9,9 +9,27 @@ import keras
 import numpy as np
 
 from unitprune.backend import macs
-from unitprune.graph import parts, sequences
+from unitprune.graph import parts, sequences, tolerance
 from unitprune.graph.network import Network
 from unitprune.graph.steps import Node
+
+
+def with_sizes(network: Network) -> Network:
+    """Fills in, from a probe, the sizes that layers leave open in their outputs."""
+    specs = list(network.specs)
+    unsized = [t for t, x in enumerate(specs) if x is not None and None in x.shape]
+    if not unsized:
+        return network
+    try:
+        with keras.StatelessScope():
+            found = network.run(network.feed(tolerance.probe(network, None)), unsized)
+    except Exception:  # A user's layer can raise anything. The MACs stay unknown.
+        return network
+    for tensor, x in zip(unsized, found, strict=True):
+        if x is not None and x.shape and None not in x.shape:  # As a ragged one has.
+            rows = max(1, x.shape[0] * network.batch_size // network.probe_size)
+            specs[tensor] = keras.KerasTensor((rows, *x.shape[1:]), specs[tensor].dtype)
+    return dataclasses.replace(network, specs=tuple(specs))
 
 
 def call_macs(network: Network, node: Node) -> int | None:
@@ -37,10 +55,10 @@ def _count(network: Network, node: Node, masked: Collection[int]) -> int:
             else x
             for tensor, x in zip(node.inputs, xs, strict=True)
         ]
-        with keras.StatelessScope():
-            return node(inputs, as_it_is=True)
+        return node(inputs, as_it_is=True)
 
-    with warnings.catch_warnings():
+    # Around the trace, so that weights that are built late get real values.
+    with keras.StatelessScope(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return macs.count(call, [_probe(network.specs[t]) for t in node.inputs])
 

@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse
 import scipy.sparse.csgraph
 
-from unitprune.graph import parts, rules, trace
+from unitprune.graph import counting, parts, rules, trace
 from unitprune.graph.examples import Examples
 from unitprune.graph.flow import Cost, Facts, Flow, Ledger, Role, Units
 from unitprune.graph.linear import Ids, Linear
@@ -28,6 +28,7 @@ def open_model(model: keras.Model, data: Any) -> tuple[Structure, Examples | Non
 def find_groups(network: Network) -> Structure:
     """Finds the groups of a network."""
     _refuse_quantised(network.model)
+    network = counting.with_sizes(network)
     ledger = Ledger()
     flows = [_declare(network, ledger, node) for node in network.nodes]
     _lock_exposed(network, ledger, flows)

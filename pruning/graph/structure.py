@@ -114,10 +114,7 @@ class Structure:
         if facts.open_size:
             return None
         declared = facts.macs or []
-        built_in = isinstance(node.op, Piece | Entry) or parts.is_stock(
-            parts.stock_class(node.op)
-        )
-        if built_in and (facts.macs is not None or facts.role is not Role.OPAQUE):
+        if _is_fully_declared(node, facts):
             return declared
         counted = counting.call_macs(self.network, node)
         if counted is None:
@@ -326,3 +323,16 @@ class Structure:
     def keep_all(self) -> Keep:
         """The `Keep` of the unpruned network."""
         return np.ones(self.unit_count, bool)
+
+
+def _is_fully_declared(node: Node, facts: Facts) -> bool:
+    """Whether a rule of ours followed a stock layer, and knows all its matrices."""
+    is_ours = isinstance(node.op, Piece | Entry)
+    if not is_ours and not parts.is_stock(parts.stock_class(node.op)):
+        return False
+    if facts.role is Role.OPAQUE:
+        return facts.macs is not None
+    # An activation can be a layer with weights.
+    declared = set(map(id, facts.variables))
+    weights = getattr(node.op, "weights", ())
+    return all(id(w) in declared or len(w.shape) < 2 for w in weights)

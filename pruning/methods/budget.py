@@ -121,13 +121,23 @@ class Budget:
         limit = math.floor(share * round(self._whole) + 1e-6) + 0.5
         if limit < self._least or not self._whole:
             raise ValueError(
-                f"`keep_{self.measure}={share:g}` cannot be reached: the least is "
-                f"{self.least_share:g}, with all {len(self.widths)} prunable group(s) "
-                f"at their narrowest. {self._whole_layers()}Raise the budget, exclude "
-                "less, or lower `round_to`. `print(unitprune.analyze(model))` shows "
-                "what is locked."
+                f"`keep_{self.measure}={share:g}` cannot be reached: {self._cause()} "
+                "`print(unitprune.analyze(model))` shows what is locked."
             )
         return limit
+
+    def _cause(self) -> str:
+        if not self.widths:
+            return (
+                "the least is 1, since no group may lose units. "
+                f"{self._whole_layers()}Exclude less, or give a layer that is in the "
+                "way a rule with `unitprune.rule`."
+            )
+        return (
+            f"the least is {self.least_share:g}, with all {len(self.widths)} prunable "
+            f"group(s) at their narrowest. {self._whole_layers()}Raise the budget, "
+            "exclude less, or lower `round_to`."
+        )
 
     def _whole_layers(self) -> str:
         """Sentences on the layers that take much of the measure, and cannot shrink."""

@@ -121,6 +121,8 @@ def test_a_transformer_block_that_stays_whole_counts_and_is_named_in_the_refusal
     assert (analysis.macs, layer.macs, layer.name) == (whole, block, "block")
     assert layer.reason.startswith("has a `call` that cannot be traced")
     assert f"'block' (Transformer) stays whole: it {layer.reason}." in str(analysis)
+    row = ["block", "Transformer", f"{block:,}", f"{model.layers[1].count_params():,}"]
+    assert row in [line.split() for line in str(analysis).splitlines()]
     assert layer.reason in analysis.groups[0].locked
     with pytest.raises(ValueError, match="cannot be reached") as refusal:
         unitprune.prune(model, x, keep_macs=0.6)
@@ -181,6 +183,33 @@ def test_sizes_that_depend_on_values_count_as_they_run():
         return x + tf.reduce_sum(tf.matmul(rows, tf.ones((3, 7))))
 
     assert unitprune.analyze(zoo.chain((5, 3), layers.Lambda(first_rows))).macs == 42
+
+
+@pytest.mark.parametrize("declared", [(None, 5, 6), (1, None, 6)])
+def test_sizes_that_a_layer_leaves_open_are_measured(declared):
+    class Repeat(layers.Layer):
+        def call(self, x):
+            return keras.ops.tile(x[:, None], (1, 5, 2))
+
+        def compute_output_shape(self, shape):
+            return (declared[0] and shape[0], *declared[1:])
+
+    model = with_head(keras.Input((3,)), Repeat())
+
+    result = unitprune.prune(
+        model, zoo.batch(model, 60)[0], keep_macs=0.5, check_scaling=False
+    )
+
+    assert result.report.before.macs == 5 * 8 * (6 + 2)
+    assert result.report.after.macs == 5 * 4 * (6 + 2)
+
+
+def test_an_activation_with_weights_counts():
+    model = zoo.chain(
+        (3,), layers.Dense(4, activation=zoo.chain((4,), layers.Dense(4)))
+    )
+
+    assert unitprune.analyze(model).macs == 3 * 4 + 4 * 4
 
 
 def test_what_a_users_rule_leaves_out_still_counts():
