@@ -119,7 +119,8 @@ def test_a_transformer_block_that_stays_whole_counts_and_is_named_in_the_refusal
 
     (layer,) = analysis.whole_layers
     assert (analysis.macs, layer.macs, layer.name) == (whole, block, "block")
-    assert layer.reason.startswith("has a `call` that cannot be traced")
+    # Which it is depends on the version of Keras.
+    assert layer.reason.startswith(("has a `call` that cannot", "computes something"))
     assert f"'block' (Transformer) stays whole: it {layer.reason}." in str(analysis)
     row = ["block", "Transformer", f"{block:,}", f"{model.layers[1].count_params():,}"]
     assert row in [line.split() for line in str(analysis).splitlines()]
