@@ -30,6 +30,23 @@ def may_depend_on_it(op: Any, constants: Sequence[Any]) -> bool:
     return has_shape or any(map(np.ndim, constants)) or not parts.is_stock(type(op))
 
 
+def input_rows(
+    op: Any, inputs: Sequence[Any], outputs: Sequence[Any], batch_size: int
+) -> tuple[int, ...]:
+    """The length of each of a call's inputs, from the specs of one batch.
+
+    It is empty unless the call can be cut into batches along every first axis.
+    """
+    read, made = (
+        [x.shape[0] if x is not None and x.shape else 0 for x in specs]
+        for specs in (inputs, outputs)
+    )
+    by_example = all(size and size % batch_size == 0 for size in (*read, *made))
+    # A layer's output may have no batch axis, as a table of positions has not.
+    is_aligned = not isinstance(op, keras.Layer) or set(made) <= set(read)
+    return tuple(read) if by_example and is_aligned else ()
+
+
 def in_batches(op: Any, call: Function, rows: Sequence[int]) -> Function:
     """`call` for any number of examples.
 

@@ -1,12 +1,14 @@
 """The tensors that exist only inside a call, such as attention's scores."""
 
+import dataclasses
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 
+from unitprune.backend import shapes
 from unitprune.graph import parts
 from unitprune.graph.steps import Node, Piece, fill
 
@@ -18,8 +20,6 @@ _ATTENDING = (
     keras.layers.GroupQueryAttention,
     keras.layers.MultiHeadAttention,
 )
-
-Shape = Sequence[int | None]
 
 
 def inner_values(
@@ -63,54 +63,16 @@ def _traced(
     node: Node, inputs: Sequence[keras.KerasTensor], batch_size: int
 ) -> list[int]:
     batch = batch_size if node.fixed_rows else _BATCH
-    shapes = [
-        (x.shape[0] * batch // batch_size, *x.shape[1:])
-        if x.shape and x.shape[0]
-        else x.shape
-        for x in inputs
-    ]
-    is_tf = keras.backend.backend() == "tensorflow"
+    given = [list(x.shape) for x in inputs]
+    for shape in given:
+        shape[:1] = [size and size * batch // batch_size for size in shape[:1]]
+    # Whatever `call` stores goes to a copy.
+    node = dataclasses.replace(node, op=parts.twin(node.op))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            found = (_tf_shapes if is_tf else _jax_shapes)(
-                node, shapes, [x.dtype for x in inputs]
-            )
+            found = shapes.inside(node, given, [x.dtype for x in inputs])
     except Exception:  # A user's layer can raise anything, and may run only eagerly.
         return []
     counts = (math.prod(size or 1 for size in shape) for shape in found)
     return [count // batch for count in counts if count % batch == 0]
-
-
-def _tf_shapes(
-    function: Callable[..., Any], shapes: Sequence[Shape], dtypes: Sequence[str]
-) -> list[Shape]:
-    import tensorflow as tf
-
-    specs = list(map(tf.TensorSpec, shapes, dtypes))
-    graph = tf.function(lambda xs: function(xs)).get_concrete_function(specs).graph
-    definition = graph.as_graph_def(add_shapes=True)
-    # The library has the bodies of loops, branches and nested functions.
-    bodies = [definition.node, *(f.node_def for f in definition.library.function)]
-    return [
-        [max(axis.size, 1) for axis in shape.dim]
-        for body in bodies
-        for operation in body
-        if "_output_shapes" in operation.attr
-        for shape in operation.attr["_output_shapes"].list.shape
-    ]
-
-
-def _jax_shapes(
-    function: Callable[..., Any], shapes: Sequence[Shape], dtypes: Sequence[str]
-) -> list[Shape]:
-    import jax
-    import jax.extend
-
-    specs = list(map(jax.ShapeDtypeStruct, shapes, dtypes))
-    waiting, found = [jax.make_jaxpr(lambda xs: function(xs))(specs).jaxpr], []
-    while waiting:
-        program = waiting.pop()
-        found += [x.aval.shape for step in program.eqns for x in step.outvars]
-        waiting += jax.extend.core.subjaxprs(program)
-    return found

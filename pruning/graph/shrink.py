@@ -2,8 +2,11 @@
 
 from collections.abc import Collection
 
+import numpy as np
+
 from unitprune.graph import check, groups, rebuild, tolerance, trace
 from unitprune.graph.examples import Examples
+from unitprune.graph.network import Network
 from unitprune.graph.steps import Node
 from unitprune.graph.structure import Keep, Structure
 
@@ -37,5 +40,21 @@ def shrink(
     network = structure.network
     model = rebuild.rebuild(structure, keep, add_biases)
     narrow = groups.find_groups(trace.trace_like(model, network))
-    check.check(structure, narrow, keep, tolerance.probe(network, examples))
+    probe = tolerance.probe(network, examples)
+    try:
+        check.check(structure, narrow, keep, probe)
+    except Exception:  # A user's layer can raise anything.
+        if examples is None:
+            _require_runs(network, probe)
+        raise
     return narrow
+
+
+def _require_runs(network: Network, made_up: list[np.ndarray]) -> None:
+    try:
+        network.predict(made_up)
+    except Exception as error:
+        raise check.ShrinkError(
+            f"Cannot check the narrow model: {network.model.name!r} does not run on "
+            "made-up inputs. Pass `data=` with a few real examples."
+        ) from error

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from unitprune.graph import vocabularies
 from unitprune.graph.backend import Tensor
 from unitprune.graph.examples import Examples
 from unitprune.graph.network import Network
@@ -59,5 +60,11 @@ def probe(network: Network, examples: Examples | None) -> list[np.ndarray]:
     """One small batch for each input, from the examples if there are any."""
     if examples is None:
         return random_probe(network)
-    first = examples.first(network.probe_size)
-    return first.take(np.arange(network.fixed_batch or first.size) % first.size).inputs
+    first = examples.first(max(network.probe_size, vocabularies.TEXT_EXAMPLES))
+    # The longest texts, which fill a convolution's window if any do.
+    lengths = np.zeros(first.size)
+    for x in filter(vocabularies.is_text, first.inputs):
+        lengths += [sum(map(len, np.ravel(row))) for row in x]
+    rows = np.argsort(-lengths, kind="stable")
+    size = network.fixed_batch or min(network.probe_size, first.size)
+    return first.take(np.resize(rows, size)).inputs

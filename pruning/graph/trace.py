@@ -39,8 +39,6 @@ from unitprune.graph.steps import (
 Shape = tuple[int, ...]
 Path = tuple[str, ...]
 _UNFAITHFUL = "computes something else than the graph that its `call` gives"
-# Texts of any length are taken to be as long as the longest of this many.
-_TEXTS = 32
 
 
 def trace(model: keras.Model, examples: Examples | None = None) -> Network:
@@ -76,7 +74,8 @@ def trace_at(
 ) -> Network:
     """Traces a model for examples of the given shapes, one for each input."""
     declared, closed = _declared(model, shapes, examples), dict[type, str]()
-    texts = vocabularies.some_texts(examples.first(_TEXTS).inputs if examples else [])
+    first = examples.first(vocabularies.TEXT_EXAMPLES).inputs if examples else []
+    texts = vocabularies.some_texts(first)
     while True:
         network = _Tracer(closed, texts).network(model, declared, shapes)
         probe = tolerance.probe(network, examples)
@@ -376,13 +375,8 @@ class _Tracer:
             return ()
         if not fixed_batch.may_depend_on_it(op, keras.tree.flatten(arguments)):
             return ()
-        specs = [self._specs[tensor] for tensor in (*refs(arguments), *outputs)]
-        rows = [x.shape[0] if x is not None and x.shape else None for x in specs]
-        by_example = all(size and size % self._fixed_batch == 0 for size in rows)
-        read, made = rows[: -len(outputs)], rows[-len(outputs) :]
-        # A layer's output may have no batch axis, as a table of positions has not.
-        is_aligned = not isinstance(op, keras.Layer) or set(made) <= set(read)
-        return tuple(read) if by_example and is_aligned else ()
+        read, made = ([self._specs[t] for t in x] for x in (refs(arguments), outputs))
+        return fixed_batch.input_rows(op, read, made, self._fixed_batch)
 
     def _can_enter(self, op: Any, arguments: Arguments) -> bool:
         """Whether `op` is a nested model that is given just its declared inputs."""

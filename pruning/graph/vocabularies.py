@@ -10,6 +10,8 @@ import numpy as np
 from unitprune.graph import parts
 
 _LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup)
+# Texts of any length are taken to be as long as the longest of this many.
+TEXT_EXAMPLES = 32
 # Stands for the data where there is none, so that sequences get a likely length.
 _SOME_TEXT = np.array([" ".join(["word"] * 32)], object)
 
@@ -51,9 +53,18 @@ def _transfer_lookup(source: Any, target: Any) -> None:
     target.set_vocabulary(vocabulary, weights)
 
 
+def is_text(x: np.ndarray) -> bool:
+    """Whether an input's values are strings."""
+    return x.size > 0 and isinstance(x.flat[0], str | bytes)
+
+
 def some_texts(inputs: Sequence[np.ndarray]) -> np.ndarray:
-    """The texts of the input that has the longest ones, or else a made-up text."""
-    found = [x.astype(object).ravel() for x in inputs if x.dtype.kind in "OSU"]
+    """The texts of the input that has the longest ones, or else a made-up text.
+
+    A single example says too little: it may be shorter than a convolution's window.
+    """
+    texts = (x for x in inputs if is_text(x) and len(x) > 1)
+    found = [x.astype(object).ravel() for x in texts]
     return max(found, key=lambda x: max(map(len, x)), default=_SOME_TEXT)
 
 

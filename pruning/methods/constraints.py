@@ -33,6 +33,16 @@ def _is_near(projected: np.ndarray, value: np.ndarray) -> bool:
     return bool(np.linalg.norm(projected - value) <= _TOLERANCE * np.linalg.norm(value))
 
 
+def _carries_over(old: keras.Variable, new: keras.Variable) -> bool:
+    if old.constraint is None or new.constraint is None:
+        return False
+    try:
+        fits = _project(new, new.numpy()).shape == tuple(new.shape)
+    except Exception:  # A user's constraint may hold an array of the old shape.
+        return False
+    return fits and _is_near(_project(old, old.numpy()), old.numpy())
+
+
 class Constraints:
     """Those of a narrow model's constraints that the full model's weights satisfy."""
 
@@ -41,10 +51,7 @@ class Constraints:
         self._variables = {
             id(new): new
             for old in wide.model.weights
-            if (new := copies.get(id(old))) is not None
-            and new.constraint is not None
-            and old.constraint is not None
-            and _is_near(_project(old, old.numpy()), old.numpy())
+            if (new := copies.get(id(old))) is not None and _carries_over(old, new)
         }
 
     def enforce(self, but: Iterable[keras.Variable] = ()) -> None:

@@ -107,3 +107,31 @@ def test_the_copy_has_a_vocabulary_of_its_own():
 
     assert small.layers[1] is not model.layers[1]
     assert_same(small, model, x)
+
+
+def test_texts_shorter_than_a_convolutions_window_may_come_first():
+    vectorizer = layers.TextVectorization(vocabulary=list(WORDS))
+    inputs = keras.Input((), dtype="string")
+    x = layers.Conv1D(4, 5)(layers.Embedding(12, 4)(vectorizer(inputs)))
+    model = with_head(inputs, layers.GlobalMaxPooling1D()(x))
+    texts = tf.concat([["cat", "dog"], TEXTS], 0)
+
+    small = unitprune.remove_units(model, {"hidden": [0]}, data=texts)
+
+    zero(model.get_layer("out").kernel, 0, [0])
+    assert_same(small, model, texts)
+
+
+def test_a_lookup_that_refuses_unknown_words_needs_real_examples():
+    inputs = keras.Input((1,), dtype="string")
+    lookup = layers.StringLookup(
+        vocabulary=list(WORDS), num_oov_indices=0, output_mode="one_hot"
+    )
+    model = with_head(inputs, lookup(inputs))
+
+    with pytest.raises(ValueError, match=r"made-up inputs\. Pass `data=`"):
+        unitprune.remove_units(model, {"hidden": [0]})
+    small = unitprune.remove_units(model, {"hidden": [0]}, data=TABLE["word"])
+
+    zero(model.get_layer("out").kernel, 0, [0])
+    assert_same(small, model, TABLE["word"])

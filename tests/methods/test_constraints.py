@@ -95,3 +95,16 @@ def test_weights_that_the_refit_only_cuts_are_constrained_too():
     rows = small.layers[1].embeddings.numpy()
     assert rows.shape == (9, 4)
     np.testing.assert_allclose(np.linalg.norm(rows, axis=1), 1, 1e-5)
+
+
+def test_a_constraint_that_is_made_for_the_old_shape_is_left_out():
+    class FixedMask(constraints.Constraint):
+        def __call__(self, weights):
+            return weights * np.ones((8, 2), "float32")
+
+    twice = zoo.dense(np.tile(RNG.normal(size=(6, 4)), 2))
+    model = zoo.chain((6,), twice, layers.Dense(2, kernel_constraint=FixedMask()))
+
+    small = unitprune.prune(model, X, keep_units=0.5).model
+
+    assert np.std(small(X) - model(X)) < 0.02 * np.std(model(X))
