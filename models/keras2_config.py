@@ -110,8 +110,8 @@ class Builder:
         if kind in registered():
             with keras.saving.custom_object_scope(registered()):
                 return registered()[kind].from_config(config)
-        stock = getattr(keras.layers, kind, None)
-        if not isinstance(stock, type):
+        stock: Any = getattr(keras.layers, kind, None)
+        if not hasattr(stock, "from_config"):
             raise ValueError(
                 f"Layer {config.get('name')!r} is a {kind}, which Keras 3 does not "
                 "have. If it is your own, register it in a module, and give that as "

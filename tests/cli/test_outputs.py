@@ -3,8 +3,10 @@
 import argparse
 import os
 import pathlib
+import re
 import shutil
 
+import keras
 import numpy as np
 import pytest
 
@@ -77,3 +79,20 @@ def test_nor_is_a_photo(run):
 
     with pytest.raises(ValueError, match="which is an input"):
         run("export m.keras --data=photos --format=onnx --output=photos/test/cat/0.png")
+
+
+def test_the_files_metric_is_measured_on_the_test_split(run):
+    model = keras.Sequential(
+        [keras.Input((5,)), keras.layers.Dense(8, "relu"), keras.layers.Dense(1)]
+    )
+    model.compile("sgd", "mse", metrics=["mae"])
+    model.save("m.keras")
+    x = np.load("x.npy")
+    y = np.asarray(model(x))
+    np.savez("data.npz", x_train=x, y_train=y, x_test=x, y_test=y + 1.375)
+
+    printed = run(
+        "prune m.keras --output=a.keras --data=data.npz --validation_data=data.npz"
+    )
+
+    assert re.search(r"(mae|mean.absolute.error) +1\.375 ", printed)
