@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from unitprune import checks
-from unitprune.graph import backend, memory, sequences
+from unitprune.graph import backend, memory, sequences, vocabularies
 from unitprune.graph.backend import Tensor
 from unitprune.graph.steps import Entry, Node, Scope, refs
 
@@ -262,6 +262,12 @@ class Network:
     def predict(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """The model's flat outputs for its flat `inputs`, in inference mode."""
         return self.run(self.feed(inputs), self.outputs)
+
+    def shape(self, tensor: int, inputs: Sequence[Tensor]) -> tuple[int, ...]:
+        """A tensor's shape for some inputs, whose texts may set its length."""
+        if any(vocabularies.has_open_length(node.op) for node in self.nodes):
+            return tuple(self.run(self.feed(inputs), [tensor])[0].shape)
+        return len(inputs[0]) * self.rows(tensor), *self.specs[tensor].shape[1:]
 
     def compiled_predict(self) -> Callable[[Sequence[Tensor]], list[Tensor]]:
         """`predict`, compiled. It reads the weights of the moment."""

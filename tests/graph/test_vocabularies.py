@@ -7,6 +7,7 @@ from keras import layers
 import unitprune
 from tests import zoo
 from tests.graph.test_model_cases import assert_same, zero
+from unitprune.graph import trace
 
 RNG = np.random.default_rng(0)
 WORDS = np.array(["the", "a", "cat", "dog", "sat", "ran", "on", "mat", "café"], object)
@@ -135,3 +136,11 @@ def test_a_lookup_that_refuses_unknown_words_needs_real_examples():
 
     zero(model.get_layer("out").kernel, 0, [0])
     assert_same(small, model, TABLE["word"])
+
+
+def test_a_tensors_shape_follows_the_longest_text():
+    model, _ = text_model(())
+    network = trace.trace(model)
+    (embedded,) = network.find(model.layers[2].name).outputs
+
+    assert network.shape(embedded, [np.array(["a cat sat", "a"], object)]) == (2, 3, 4)
