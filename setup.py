@@ -33,7 +33,7 @@ setuptools.setup(
         "gymnasium>=1.0",
         "importlib_resources>=6.4",  # TFDS imports it without declaring it.
         "keras>=3.15,<3.17",
-        "matplotlib>=3.9",
+        "matplotlib>=3.10",
         "numpy>=2.0.2",
         "pillow>=11.3",  # The first whose wheels read AVIF.
         "pydantic>=2.7",

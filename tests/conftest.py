@@ -1,3 +1,4 @@
+import logging
 import os
 
 # Two test processes share the machine, and their models are tiny.
@@ -23,6 +24,11 @@ def fresh_state():
     keras.utils.set_random_seed(0)
     yield
     gin.clear_config()
+    # A command that has run in this process would hide later logs from `caplog`.
+    logger = logging.getLogger("unitprune")
+    logger.handlers.clear()
+    logger.setLevel(logging.NOTSET)
+    logger.propagate = True
 
 
 @pytest.fixture(scope="session")
