@@ -31,11 +31,13 @@ setuptools.setup(
         "filelock>=3.16",
         "gin-config>=0.5",
         "gymnasium>=1.0",
+        "h5py>=3.11",
         "importlib_resources>=6.4",  # TFDS imports it without declaring it.
         "keras>=3.15,<3.17",
         "matplotlib>=3.10",
         "numpy>=2.0.2",
         "pillow>=11.3",  # The first whose wheels read AVIF.
+        "protobuf>=6.31.1",
         "pydantic>=2.7",
         "pyyaml>=6.0.1",
         "regex>=2024.4.16",
@@ -48,6 +50,7 @@ setuptools.setup(
         "tensorflow-datasets>=4.9.10",
         "threadpoolctl>=3.5",
         "tqdm>=4.66",
+        "xxhash>=3.4",
     ],
     extras_require={
         "cub200": ["opencv-python-headless>=4.10.0.84"],  # TFDS reads masks with it.

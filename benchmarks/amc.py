@@ -11,7 +11,7 @@ import unitprune
 from unitprune.amc import AmcConfig, AmcEnv, make_agent
 from unitprune.experiments import amc, subject
 from unitprune.graph import groups, trace
-from unitprune.methods.evaluation import Evaluator
+from unitprune.methods.evaluation.evaluator import Evaluator
 
 
 def memory_gb() -> float:
@@ -35,7 +35,9 @@ def environment(case: subject.Subject, density: float) -> AmcEnv:
 def accuracy(case: subject.Subject, model: object) -> str:
     """On the whole test split."""
     structure = groups.find_groups(trace.trace(model))
-    _, top1 = Evaluator(structure, case.meter.objective)(case.examples["dataset_test"])
+    _, top1, _ = Evaluator(structure.network, case.meter.task)(
+        case.examples["dataset_test"]
+    )
     return f"{top1:.2%}"
 
 

@@ -14,7 +14,7 @@ from unitprune.graph import planning, shrink
 from unitprune.graph.structure import Structure
 from unitprune.methods import masks, runtimes
 from unitprune.training import narrowing
-from unitprune.training.loop import Loop
+from unitprune.training.loop import Loop, supervised
 
 STEPS, ROUNDS = 8, 15
 
@@ -25,7 +25,7 @@ def stepper(case: subject.Subject, structure: Structure) -> Callable[[], float]:
     model, timer = structure.model, StepTimer()
     model.compile(keras.optimizers.SGD(1e-4, 0.9), jit_compile=False)
     model.optimizer.build(model.trainable_weights)
-    loop = Loop(model, case.meter.objective, [timer])
+    loop = Loop(model, supervised(case.meter.task), [timer])
     batches = case.datasets.training_batches(0).take(STEPS).cache()
     list(batches)
 

@@ -5,27 +5,34 @@ import dataclasses
 import importlib.util
 import inspect
 import io
+import itertools
 import pathlib
-import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+import scipy.optimize
 import tensorflow as tf
 
 from unitprune import checks, files
+from unitprune.backend.tensors import as_array
 from unitprune.graph import groups, litert, parts, rebuild, sampling, shrink, tolerance
 from unitprune.graph.examples import Chunk, Examples
 from unitprune.graph.signature import graph_ends, has_graph
 from unitprune.graph.structure import Structure
-from unitprune.methods import distance, runtimes, sanity
-from unitprune.methods.metric import Validation, predict
+from unitprune.methods import runtimes
+from unitprune.methods.evaluation import evaluator, judge, sanity
+from unitprune.methods.evaluation.agreement import Agreement
+from unitprune.methods.evaluation.task import run_in_chunks
 
 _QUANTISING_EXAMPLES, _CHECKED_EXAMPLES = 256, 32
+# int8 is judged on this many more, so that a rare class is among them.
+_JUDGING_EXAMPLES, _SAMPLE_BYTES = 1024, 320 * 2**20
 # The root-mean-square difference allowed, as a share of that of the outputs.
-_FLOAT_TOLERANCE, _HALF_TOLERANCE, _INT8_TOLERANCE = 1e-3, 3e-2, 0.35
+_FLOAT_TOLERANCE, _HALF_TOLERANCE = 1e-3, 3e-2
+_NO_MATCH = 1e30
 
 Runner = Callable[[dict[str, np.ndarray]], Sequence[np.ndarray]]
 
@@ -38,30 +45,46 @@ class Export:
         path: Where it is.
         size: In bytes.
         difference: From Keras's outputs, relative to their size.
-        examples: How many that was measured on.
         latency_ms: The file's median time for one example.
-        metric_name: The metric, if there was validation data.
-        metrics: Its value for the file, and for the Keras model.
+        judgement: The file's agreement with the Keras model, and its metrics.
     """
 
     path: pathlib.Path
     size: int
     difference: float
-    examples: int
     latency_ms: float
-    metric_name: str | None = None
-    metrics: tuple[float, float] | None = None
+    judgement: judge.Judgement
+
+    @property
+    def examples(self) -> int:
+        """How many examples the file was judged on."""
+        return self.judgement.held_out
+
+    @property
+    def metric_name(self) -> str | None:
+        """The first output's metric, if there was validation data."""
+        return next((change.name for change in self.judgement.changes), None)
+
+    @property
+    def metrics(self) -> tuple[float, float] | None:
+        """Its value for the file, and for the Keras model."""
+        return next(((x.after, x.before) for x in self.judgement.changes), None)
 
     def __str__(self) -> str:
-        text = (
-            f"Wrote {self.path} ({self.size:,} bytes). On {self.examples} examples its "
-            f"outputs differ from Keras's by {self.difference:.2g} of their size."
-            f" One example takes {self.latency_ms:.3g} ms."
+        judgement = self.judgement
+        return "\n".join(
+            [
+                f"Wrote {self.path} ({self.size:,} bytes). Its outputs differ from "
+                f"Keras's by {self.difference:.2g} of their size. One example takes "
+                f"{self.latency_ms:.3g} ms.",
+                *(f"On {self.examples:,} examples, {x}." for x in judgement.agreements),
+                *(
+                    f"Its {x.name} is {x.after:.4g}, and Keras's {x.before:.4g}, for "
+                    f"{x.output!r} on {judgement.validated:,} validation examples."
+                    for x in judgement.changes
+                ),
+            ]
         )
-        if self.metrics:
-            own, keras_s = self.metrics
-            text += f" Its {self.metric_name} is {own:.4g}, and Keras's {keras_s:.4g}."
-        return text
 
 
 def _run_litert(path: pathlib.Path) -> Runner:
@@ -129,6 +152,8 @@ def export(
     overwrite: bool = False,
     validation_data: Any = None,
     metric: Any = None,
+    outputs: Any = None,
+    check_scaling: bool = True,
 ) -> Export:
     """Exports a model. The file appears only if it computes what the model does.
 
@@ -141,6 +166,8 @@ def export(
         overwrite: Whether an earlier export may be replaced.
         validation_data: Labelled examples on which to measure the file itself.
         metric: As for `prune`.
+        outputs: As for `prune`.
+        check_scaling: As for `prune`. It applies to int8, which the data calibrates.
     """
     path = pathlib.Path(path)
     kind = FORMATS[choose_format(path, format, int8)]
@@ -149,66 +176,82 @@ def export(
     files.require_free(
         path, overwrite, marker=None if kind.suffix else "saved_model.pb"
     )
-    sample = (
-        None
-        if data is None
-        else sampling.draw(model, data, lambda _: _QUANTISING_EXAMPLES, 8)
-    )
+    validation = judge.open_validation(model, validation_data)
+    sample = None if data is None else _sample(model, data, int8)
     structure, _ = groups.open_model(model, sample)
     sample = sample or Chunk(tolerance.random_probe(structure.network), None)
-    sanity.require_finite(sample)
-    if not has_graph(model):
-        structure = shrink.copy(structure)
-        model = structure.model
-    probe = sample.part(0, _CHECKED_EXAMPLES)
-    expected, _ = predict(structure, Examples(model, probe))
-    validation = None
-    if validation_data is not None:
-        first = distance.find_outputs(structure, Examples(model, probe))[0]
-        validation = Validation(structure, validation_data, metric, first)
-    half = any("16" in x.dtype for x in structure.network.specs if x is not None)
-    limit = _INT8_TOLERANCE if int8 else _HALF_TOLERANCE if half else _FLOAT_TOLERANCE
+    calibrating, held_out = _split(sample) if int8 else (sample, sample)
+    examples = Examples(model, sample)
+    task = judge.checked_task(
+        structure, examples, validation, outputs, check_scaling and int8
+    )
+    judge_of = judge.Judge(task, held_out, validation, metric)
+    written = structure if has_graph(model) else shrink.copy(structure)
     with files.writing(path), tempfile.TemporaryDirectory(dir=path.parent) as folder:
         scratch = pathlib.Path(folder, f"model{kind.suffix}")
-        names = _write(_at_inference(structure), scratch, kind, sample, int8)
-        load = kind.load(scratch)
-
-        def run(inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-            return load(dict(zip(names, inputs, strict=True)))
-
-        difference, place = _difference(run(probe.inputs), expected)
-        if not difference <= limit:
-            raise ValueError(
-                f"The exported model's outputs differ from Keras's by {difference:.2g} "
-                f"of their size, and {limit:g} is the limit, so nothing was written. "
-                + (
-                    "Check the data's scaling, or export as float."
-                    if int8
-                    else "Try another format."
-                )
-            )
+        names = _write(_at_inference(written), scratch, kind, calibrating, int8)
+        probe = held_out.part(0, _CHECKED_EXAMPLES)
+        run, difference = _in_order(kind.load(scratch), names, structure, probe)
+        if not int8:
+            _require_equal(structure, difference)
+        judgement = judge_of(structure.network, run)
+        if int8:
+            others = filter(None, (Examples(model, calibrating), validation))
+            more = (x for each in others for x in judge_of.agreements(each, run))
+            _require_undamaged(itertools.chain(judgement.agreements, more))
         one = probe.part(0, structure.network.batch_size).inputs
         seconds = np.median(runtimes.take_turns([lambda: run(one)], 5, 0.5))
-        measured = (
-            (validation.of(lambda x: run(x)[place]), validation.before)
-            if validation
-            else None
-        )
         size = sum(
             p.stat().st_size for p in (scratch, *scratch.rglob("*")) if p.is_file()
         )
-        if path.is_dir():
-            shutil.move(path, pathlib.Path(folder, "replaced"))
-        scratch.replace(path)
-    return Export(
-        path,
-        size,
-        difference,
-        probe.size,
-        1000 * float(seconds),
-        validation.name if validation else None,
-        measured,
-    )
+        files.place(scratch, path)
+    if data is None:  # Random inputs show a wrong file, but no agreement worth giving.
+        judgement = dataclasses.replace(judgement, agreements=())
+    return Export(path, size, difference, 1000 * float(seconds), judgement)
+
+
+def _sample(model: keras.Model, data: Any, int8: bool) -> Chunk:
+    def size_for(first: Chunk) -> int:
+        fitting = _SAMPLE_BYTES // sum(x.nbytes for x in first.inputs)
+        most = _QUANTISING_EXAMPLES + _JUDGING_EXAMPLES
+        return (
+            int(np.clip(fitting, _CHECKED_EXAMPLES, most))
+            if int8
+            else _CHECKED_EXAMPLES
+        )
+
+    sample = sampling.draw(model, data, size_for, 8)
+    sanity.require_finite(sample)
+    return sample
+
+
+def _split(sample: Chunk) -> tuple[Chunk, Chunk]:
+    """The examples that calibrate int8, and those that judge it: a quarter or more."""
+    sampling.require_enough(sample.size)
+    count = min(_QUANTISING_EXAMPLES, 3 * sample.size // 4)
+    return sample.part(0, count), sample.part(count, None)
+
+
+def _require_equal(structure: Structure, difference: float) -> None:
+    half = any("16" in x.dtype for x in structure.network.specs if x is not None)
+    limit = _HALF_TOLERANCE if half else _FLOAT_TOLERANCE
+    if not difference <= limit:
+        raise ValueError(
+            f"The exported model's outputs differ from Keras's by {difference:.2g} "
+            f"of their size, and {limit:g} is the limit, so nothing was written. "
+            "Try another format."
+        )
+
+
+def _require_undamaged(agreements: Iterable[Agreement]) -> None:
+    for agreement in agreements:
+        if agreement.is_damaged:
+            raise ValueError(
+                f"In int8 the model loses too much, so nothing was written: "
+                f"{agreement}. All inputs share 8 bits, so scale features of very "
+                "different sizes before the model and not inside it. Or export as "
+                "float."
+            )
 
 
 def _write(
@@ -276,18 +319,40 @@ def _at_inference(structure: Structure) -> keras.Model:
     )
 
 
-def _difference(
-    actual: Sequence[np.ndarray], expected: list[np.ndarray]
-) -> tuple[float, int]:
-    """The worst output's relative difference, and where the model's first output is.
+def _in_order(
+    loaded: Runner, names: Sequence[str], structure: Structure, probe: Chunk
+) -> tuple[evaluator.Runner, float]:
+    """Runs a file with Keras's order of outputs, for formats order them as they like.
 
-    Formats order outputs as they like.
+    Returns:
+        That function, and its worst output's relative difference on the probe.
     """
+    network = structure.network
+
+    def run(inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        return loaded(dict(zip(names, inputs, strict=True)))
 
     def gap(ours: np.ndarray, theirs: np.ndarray) -> float:
-        if ours.shape != theirs.shape or not np.isfinite(theirs).all():
-            return np.inf
-        return float(np.linalg.norm(ours - theirs) / (np.linalg.norm(ours) + 1e-30))
+        if ours.shape != theirs.shape:
+            return _NO_MATCH
+        if ours.dtype.kind in "OSU":
+            return float(np.mean(ours != theirs))
+        ours, theirs = as_array(ours), as_array(theirs)
+        found = np.linalg.norm(ours - theirs) / (np.linalg.norm(ours) + 1e-30)
+        return float(np.fmin(found, _NO_MATCH))
 
+    expected, actual = run_in_chunks(network, probe, network.outputs), run(probe.inputs)
     gaps = np.array([[gap(ours, theirs) for theirs in actual] for ours in expected])
-    return float(gaps.min(axis=1).max()), int(gaps[0].argmin())
+    rows, places = scipy.optimize.linear_sum_assignment(gaps)
+    difference = float(gaps[rows, places].max())
+    if difference == _NO_MATCH or len(places) < len(expected):
+        raise ValueError(
+            "The exported model's outputs are not finite, or have other shapes than "
+            "Keras's, so nothing was written. Try another format, or float."
+        )
+
+    def in_order(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        values = run(inputs)
+        return [values[place] for place in places]
+
+    return in_order, difference

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -13,37 +13,47 @@ from unitprune.graph import costs, groups, planning, sampling, trace
 from unitprune.graph.examples import Chunk, Examples
 from unitprune.graph.plan import Plan
 from unitprune.graph.structure import Keep, Structure
-from unitprune.methods import assessment, biases, distance, planner, sanity, scoring
+from unitprune.methods import assessment, biases, planner, scoring
 from unitprune.methods.budget import Budget, free_groups, read_shares
-from unitprune.methods.metric import Validation, predict
+from unitprune.methods.evaluation import judge, sanity
+from unitprune.methods.evaluation.outputs import KINDS, Output
 from unitprune.methods.repair import repair_name
 from unitprune.methods.runtimes import Runtime
 from unitprune.methods.speed import SpeedBudget
-from unitprune.reports.report import Agreement, Figures, Report, Width
+from unitprune.reports.report import Figures, Report, Width
 
 # The sample has at least `_USUAL_SAMPLE` examples, unless they pass the bytes.
 # Cheap models, whose layers have few rows for each example, get more.
 _USUAL_SAMPLE, _LARGEST_SAMPLE = 1024, 16384
 _SAMPLE_MACS, _SAMPLE_BYTES = 2e10, 640 * 2**20
-_EXAMPLES_PER_HELD_OUT, _MOST_HELD_OUT = 10, 512
 _USUAL_BATCH = 32
-_SEARCH_STEPS, _SEARCH_PRECISION = 10, 1.03
+_NOUNS = {"macs": "MACs", "params": "parameters", "units": "units"}
+_SEARCH_STEPS, _SEARCH_PRECISION, _ROUNDING = 10, 1.03, 1e-7
 
 Shares = float | Sequence[float] | None
+
+
+class Origin(NamedTuple):
+    """What `finetune` must know of the call that made a result."""
+
+    fitted: sampling.Seen
+    outputs: Any
+    check_scaling: bool
 
 
 @dataclasses.dataclass(frozen=True)
 class Result:
     """A pruned model, which units it kept, and how it compares with the full one.
 
-    It also holds the `original` model and what its `outputs` are, for `finetune`.
+    It also holds the `original` model, and what its `outputs` were taken for.
     """
 
     model: keras.Model
     plan: Plan
     report: Report
     original: keras.Model
-    outputs: Sequence[distance.Output]
+    outputs: Sequence[Output]
+    origin: Origin
 
     def __repr__(self) -> str:
         return str(self.report)
@@ -71,7 +81,7 @@ def prune(
     round_to: int | None = None,
     validation_data: Any = None,
     metric: Any = None,
-    outputs: str | Sequence[str] | None = None,
+    outputs: str | Sequence[str] | Mapping[str, str] | None = None,
     max_examples: int | None = None,
     check_scaling: bool = True,
     seed: int = 8,
@@ -90,8 +100,9 @@ def prune(
             shares gives a list of results from one analysis.
         keep_params: Likewise, of the parameters.
         keep_units: Likewise, of the units that are not locked.
-        max_drop: Finds the fewest MACs whose `metric` on `validation_data` is at
-            most this much worse: 0.01 is one point of accuracy.
+        max_drop: Finds the fewest MACs at which no output's `metric` on
+            `validation_data` is more than this much worse: 0.01 is one point of
+            accuracy. Unless a metric is named, a classifier's mean recall counts too.
         speedup: How many times as fast the result must run on this machine.
         batch_size: The batch that time is measured at. By default 32.
         runtime: Where it is measured: "keras" (compiled), "litert" or "litert_int8".
@@ -104,10 +115,11 @@ def prune(
         round_to: Widths are multiples of this. By default 8 for groups of 128
             units and more, and finer below.
         validation_data: Labelled examples on which the report gives `metric`.
-        metric: A Keras metric, its name, or a function of labels and predictions.
-            By default the compiled one, or else accuracy or the squared error.
-        outputs: "logits", "softmax", "sigmoid" or "regression", or one for each
-            output, if the choice that is printed is wrong.
+        metric: A Keras metric, its name, or a function of labels and predictions: for
+            the first output, or a dict or list of them. By default the compiled one,
+            else a classifier's accuracy, else the compiled loss or the squared error.
+        outputs: "logits", "softmax", "binary_logits", "sigmoid" or "regression", or a
+            list or dict of them, if the compiled loss and the labels do not tell.
         max_examples: The size of the sample that is drawn from `data`.
         check_scaling: Whether to refuse data that seems to be scaled wrongly.
         seed: For the sample, and for `rand`.
@@ -121,34 +133,36 @@ def prune(
     timing = Runtime(runtime, _USUAL_BATCH if batch_size is None else batch_size)
     method = _Method(scoring.find_scorer(scorer), allocation, repair_name(repair))
     planner.check_allocation(allocation)
-    checks.optional_integers(1, round_to=round_to, max_examples=max_examples)
+    checks.optional_integers(1, round_to=round_to)
+    checks.optional_integers(sampling.FEWEST_EXAMPLES, max_examples=max_examples)
     checks.seed(seed)
+    validation = judge.open_validation(model, validation_data)
     sample = sampling.draw(
         model, data, lambda first: max_examples or _sample_size(model, first), seed
     )
     sanity.require_finite(sample)
-    job = _Job(model, sample, method, outputs, (exclude, allow_inexact), seed)
-    job.runtime = timing if speedup or batch_size else job.usual_runtime(runtime)
+    job = _Job(model, sample, method, (exclude, allow_inexact), seed)
+    job.choose_runtime(timing, batch_size, is_timed=speedup is not None)
     budget = job.budget(measure, round_to)
     for share in shares:
         budget.limit(share)
-    if check_scaling:
-        sanity.require_plausible(job.original, sample, job.outputs)
-    for name, output in (
-        zip(job.output_names, job.outputs, strict=True) if verbose else ()
-    ):
+    job.prepare(outputs, validation, metric, check_scaling)
+    for output in job.task.outputs if verbose else ():
         print(
-            f"Output {name!r} is taken as {output.kind}: {distance.KINDS[output.kind]}."
-        )
-    if validation_data is not None:
-        job.validation = Validation(
-            job.original, validation_data, metric, job.outputs[0]
+            f"Output {output.name!r} is taken as {output.kind}: {KINDS[output.kind]}."
         )
     if speedup is not None:
-        return job.result(*job.cut_for_speed(speedup, round_to))
-    if max_drop is not None and job.validation:
-        return job.result(*_smallest_within(job, budget, job.validation, max_drop))
-    results = [job.result(*job.cut(budget, share)) for share in shares]
+        asked = f"at least {speedup:g} times the speed"
+        return job.result(*job.cut_for_speed(speedup, round_to), asked)
+    if max_drop is not None:
+        keep, narrow, stopped = _smallest_within(job, budget, max_drop)
+        return job.result(
+            keep, narrow, f"the fewest MACs that lose at most {max_drop:g}", stopped
+        )
+    results = [
+        job.result(*job.cut(budget, x), f"at most {x:.1%} of the {_NOUNS[measure]}")
+        for x in shares
+    ]
     return results if isinstance(budgets[measure], Iterable) else results[0]
 
 
@@ -185,7 +199,12 @@ def _sample_size(model: keras.Model, first: Chunk) -> int:
     structure = groups.find_groups(trace.trace(model, Examples(model, first)))
     cheap = _SAMPLE_MACS / max(1, costs.macs(structure, structure.keep_all()))
     fitting = _SAMPLE_BYTES // sum(x.nbytes for x in first.inputs)
-    return int(max(1, min(np.clip(cheap, _USUAL_SAMPLE, _LARGEST_SAMPLE), fitting)))
+    return int(
+        max(
+            sampling.FEWEST_EXAMPLES,
+            min(np.clip(cheap, _USUAL_SAMPLE, _LARGEST_SAMPLE), fitting),
+        )
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -207,21 +226,14 @@ class _Job:
         model: keras.Model,
         sample: Chunk,
         method: _Method,
-        kinds: Any,
         choice: tuple[Any, bool],
         seed: int,
     ) -> None:
         self._method, self._seed = method, seed
-        self.validation: Validation | None = None
+        self._held_out, self._fitted = sampling.split(sample)
+        self._examples = examples = Examples(model, sample)
         self.runtime: Runtime
-        examples = Examples(model, sample)
         self.original = groups.find_groups(trace.trace(model, examples))
-        network = self.original.network
-        self.outputs = distance.find_outputs(self.original, examples, kinds)
-        self.output_names = [
-            network.name(network.makers[t]) if t in network.makers else "input"
-            for t in network.outputs
-        ]
         self._free = free_groups(self.original, *choice)
         self._wide, self._added = self.original, tuple[str, ...]()
         if method.repair != "none" and biases.lacking_bias(self.original, self._free):
@@ -229,8 +241,17 @@ class _Job:
                 self.original, self._free, examples
             )
             self._free = [self._wide.by_name[group.name] for group in self._free]
-        held = min(sample.size // _EXAMPLES_PER_HELD_OUT, _MOST_HELD_OUT)
-        self._held_out, self._fitted = sample.part(0, held), sample.part(held, None)
+
+    def prepare(
+        self, kinds: Any, validation: Examples | None, metric: Any, check_scaling: bool
+    ) -> None:
+        """Works out the task, checks the data, and evaluates the full model."""
+        fitted = sampling.Seen.of(self._fitted, self._seed)
+        self._origin = Origin(fitted, kinds, check_scaling)
+        self.task = judge.checked_task(
+            self.original, self._examples, validation, kinds, check_scaling
+        )
+        self.judge = judge.Judge(self.task, self._held_out, validation, metric)
 
     def budget(self, measure: str, round_to: int | None) -> Budget:
         whole = self.original.model.count_params() if measure == "params" else None
@@ -238,9 +259,8 @@ class _Job:
 
     @functools.cached_property
     def _planner(self) -> planner.Planner:
-        return planner.Planner(
-            self._wide, self._free, self._fitted, self.outputs, self._seed
-        )
+        task = self.task.of_copy(self._wide)
+        return planner.Planner(self._wide, self._free, self._fitted, task, self._seed)
 
     def cut(self, budget: Budget, share: float) -> tuple[Keep, Structure]:
         method = self._method
@@ -248,8 +268,20 @@ class _Job:
         self._planner.release()
         return keep, self._planner.cut(keep, method.repair)
 
-    def usual_runtime(self, name: str) -> Runtime:
-        return Runtime(name, assessment.usual_batch(self.original, self._fitted))
+    def choose_runtime(
+        self, runtime: Runtime, batch_size: int | None, is_timed: bool
+    ) -> None:
+        """Sets where time is measured. For a report alone, a smaller batch will do."""
+        fixed = self.original.network.fixed_batch
+        if fixed and batch_size not in (None, fixed):
+            raise ValueError(
+                f"Model {self.original.model.name!r} takes only batches of {fixed}, so "
+                f"it cannot be timed at `batch_size={batch_size}`. Leave that out."
+            )
+        self.runtime = runtime
+        if fixed or not (is_timed or batch_size):
+            usual = assessment.usual_batch(self.original, self._fitted)
+            self.runtime = Runtime(runtime.name, usual)
 
     def cut_for_speed(
         self, speedup: float, round_to: int | None
@@ -266,34 +298,42 @@ class _Job:
         self._planner.release()
         return keep, self._planner.cut(keep, method.repair)
 
-    def result(self, keep: Keep, narrow: Structure) -> Result:
-        both, validation = (self.original, narrow), self.validation
+    def result(
+        self, keep: Keep, narrow: Structure, asked: str, stopped: str | None = None
+    ) -> Result:
+        both, judgement = (self.original, narrow), self.judge(narrow.network)
         seconds = assessment.latencies(both, self._fitted, self.runtime)
-        metrics = (
-            (validation.before, validation(narrow)) if validation else (None, None)
-        )
         before, after = (
             Figures(
                 *assessment.sizes(each), assessment.file_size(each), 1000 * time, metric
             )
-            for each, time, metric in zip(both, seconds, metrics, strict=True)
+            for each, time, metric in zip(
+                both, seconds, judgement.first_metric, strict=True
+            )
         )
         report = Report(
             model_name=self.original.model.name,
+            asked=asked,
             method=str(self._method),
             before=before,
             after=after,
             batch_size=self.runtime.batch_size,
             runtime=self.runtime.name,
-            metric_name=validation.name if validation else None,
-            agreements=self._agreements(narrow),
+            judgement=judgement,
             fitted=self._fitted.size,
-            held_out=self._held_out.size,
             widths=tuple(self._width(group, keep) for group in self._wide.groups),
             uncounted=costs.uncounted(self.original),
+            whole_layers=tuple(map(str, costs.whole_layers(self.original))),
+            stopped=(stopped,) if stopped else (),
         )
-        plan = planning.plan_of(self._wide, keep, self._added)
-        return Result(narrow.model, plan, report, self.original.model, self.outputs)
+        return Result(
+            narrow.model,
+            planning.plan_of(self._wide, keep, self._added),
+            report,
+            self.original.model,
+            self.task.outputs,
+            self._origin,
+        )
 
     def _width(self, group: Any, keep: Keep) -> Width:
         reason = group.locked or group.inexact or "they are excluded"
@@ -301,28 +341,22 @@ class _Job:
             reason = None
         return Width(group.name, group.width, int(keep[group.ids].sum()), reason)
 
-    def _agreements(self, narrow: Structure) -> tuple[Agreement, ...]:
-        values: list[Any] = [None] * len(self.outputs)
-        if self._held_out.size:
-            examples = Examples(self.original.model, self._held_out)
-            old, new = (predict(each, examples)[0] for each in (self.original, narrow))
-            values = list(map(distance.Output.agreement, self.outputs, old, new))
-        kinds = (output.kind for output in self.outputs)
-        return tuple(map(Agreement, self.output_names, kinds, values))
-
 
 def _smallest_within(
-    job: _Job, budget: Budget, validation: Validation, max_drop: float
-) -> tuple[Keep, Structure]:
-    """Bisects the share of MACs. With nothing pruned, there is no drop."""
+    job: _Job, budget: Budget, max_drop: float
+) -> tuple[Keep, Structure, str]:
+    """Bisects the share of MACs, and says what stopped that."""
     low, high, best = budget.least_share, 1.0, None
+    stopped = "Hardly anything is left that can be removed."
     for _ in range(_SEARCH_STEPS):
         if high < low * _SEARCH_PRECISION:
             break
         share = (low + high) / 2
-        candidate = job.cut(budget, share)
-        if validation.drop(validation(candidate[1])) <= max_drop + 1e-7:
-            high, best = share, candidate
+        keep, narrow = job.cut(budget, share)
+        worst = max(job.judge.changes(narrow.network), key=lambda change: change.drop)
+        if worst.drop <= max_drop + _ROUNDING:
+            high, best = share, (keep, narrow)
         else:
-            low = share
-    return best or job.cut(budget, 1.0)
+            low, stopped = share, f"At {share:.1%} of the MACs, {worst}."
+    note = "The validation data chose the size, so its figures may flatter."
+    return *(best or job.cut(budget, 1.0)), f"{stopped} {note}"

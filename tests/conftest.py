@@ -31,6 +31,11 @@ def fresh_state():
     logger.propagate = True
 
 
+@pytest.fixture
+def brief_timings(monkeypatch):
+    monkeypatch.setattr("unitprune.methods.assessment._TIMING_SECONDS", 0)
+
+
 @pytest.fixture(scope="session")
 def digits_run(tmp_path_factory):
     """A finished training run. Tests that change it must copy it first."""

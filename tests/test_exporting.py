@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 
-from tests import zoo
+from tests import tasks, zoo
 from unitprune import exporting
 
 
@@ -36,6 +36,15 @@ def test_every_format_is_checked_and_never_overwritten_unasked(tmp_path, name, m
     with pytest.raises(FileExistsError, match="--overwrite"):
         exporting.export(model, tmp_path / name, data=data)
     assert exporting.export(model, tmp_path / name, data=data, overwrite=True).size > 0
+
+
+def test_only_the_saved_models_own_files_are_replaced(tmp_path):
+    exporting.export(zoo.mlp(), tmp_path / "served")
+    (tmp_path / "served" / "notes.txt").write_text("mine")
+
+    exporting.export(zoo.mlp(), tmp_path / "served", overwrite=True)
+
+    assert (tmp_path / "served" / "notes.txt").read_text() == "mine"
 
 
 def test_int8_computes_in_eight_bits(tmp_path):
@@ -81,6 +90,7 @@ def test_a_wrong_export_is_not_written(tmp_path, monkeypatch):
 )
 def test_bad_arguments(tmp_path, name, options, message):
     (tmp_path / "photos").mkdir()
+    (tmp_path / "photos" / "cat.jpg").touch()
 
     with pytest.raises((OSError, ValueError), match=message):
         exporting.export(zoo.mlp(), tmp_path / name, **options)
@@ -119,3 +129,52 @@ def test_a_graph_that_stores_training_true_is_exported_at_inference(tmp_path, na
     exported = exporting.export(model, tmp_path / name, data=zoo.batch(model)[0])
 
     assert exported.difference < 1e-5
+
+
+def with_a_large_feature(last):
+    """A model that normalises its input, and data in which 8 bits hold one feature."""
+    x = np.random.default_rng(0).normal(size=(600, 3)) * [1, 1, 20_000] + [0, 0, 60_000]
+    normalisation = keras.layers.Normalization()
+    normalisation.adapt(x)
+    return zoo.chain((3,), normalisation, last), x.astype("float32")
+
+
+@pytest.mark.parametrize(
+    ("last", "message"),
+    [
+        (lambda: zoo.dense([[2.0], [1], [0.1]], [170.0]), r"explains -?\d\.\d%"),
+        (
+            lambda: zoo.dense([[8.0], [0], [0]], [-15.0], activation="sigmoid"),
+            r"class 1 fares worst, and keeps 0 of",
+        ),
+    ],
+    ids=["regression near 170", "class of 3%"],
+)
+def test_int8_that_loses_the_task_is_not_written(last, message, tmp_path):
+    model, x = with_a_large_feature(last())
+
+    with pytest.raises(ValueError, match=f"nothing was written.*{message}"):
+        exporting.export(model, tmp_path / "m.tflite", data=x, int8=True)
+
+    assert not list(tmp_path.iterdir())
+
+
+def test_int8_is_judged_on_examples_that_did_not_calibrate(tmp_path):
+    heads = [
+        tasks.Head("multiclass", name="tag"),
+        tasks.Head("regression", name="size"),
+    ]
+    model = tasks.compile_for(tasks.build("padded", heads, as_dict=True), heads)
+    data = tasks.labelled(model, heads, 400, 0)
+    distinct = len(np.unique(data[0], axis=0))
+
+    done = exporting.export(
+        model, tmp_path / "m.tflite", data=data, int8=True, validation_data=data
+    )
+
+    assert done.examples == distinct - 256
+    run = Interpreter(str(done.path)).get_signature_runner()
+    tags = run(**{model.inputs[0].name: data[0].astype("int32")})["tag"].argmax(-1)
+    own = np.mean((tags == data[1]["tag"])[data[0] > 0])
+    assert done.metrics == pytest.approx((own, tasks.evaluate(model, heads, data)[0]))
+    assert [x.output for x in done.judgement.agreements] == ["tag", "size"]

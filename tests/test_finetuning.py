@@ -3,9 +3,16 @@ import itertools
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import unitprune
-from tests import zoo
+from tests import tasks, zoo
+from unitprune.graph import sampling
+from unitprune.graph.examples import Chunk
+from unitprune.methods.evaluation.task import Targets
+from unitprune.training import feed
+
+pytestmark = pytest.mark.usefixtures("brief_timings")
 
 
 def case(last=None):
@@ -66,3 +73,102 @@ def test_endless_data_needs_a_length():
     assert "6 steps" in str(
         unitprune.finetune(result, endless, steps_per_epoch=2).report
     )
+
+
+def regression(size, batch_norm=False):
+    """A pruned regression whose values lie near 170, with its data."""
+    norm = [keras.layers.BatchNormalization(momentum=0.5)] * batch_norm
+    model = zoo.chain(
+        (6,),
+        keras.layers.Dense(32),
+        *norm,
+        keras.layers.ReLU(),
+        keras.layers.Dense(1),
+        keras.layers.Rescaling(20, 170),
+    )
+    x, unseen = (zoo.batch(model, n, seed)[0] for seed, n in enumerate((size, 1000)))
+    for _ in range(10):
+        model(x, training=True)
+    model.compile(loss="mse")
+    result = unitprune.prune(model, x, keep_macs=0.6, check_scaling=False)
+    return result, (x, zoo.predict(model, x)), (unseen, zoo.predict(model, unseen))
+
+
+def test_training_that_harms_is_undone_and_the_report_says_so():
+    result, data, _ = regression(100)
+
+    tuned = unitprune.finetune(result, data, learning_rate=0.3)
+
+    np.testing.assert_equal(tuned.model.get_weights(), result.model.get_weights())
+    assert "Stopped: Fine-tuning did not improve the loss on 10 held-out" in str(tuned)
+    assert tuned.report.agreements[0].value == pytest.approx(
+        result.report.agreements[0].value, abs=0.01
+    )
+
+
+def test_few_examples_never_make_it_worse():
+    result, data, unseen = regression(100)
+
+    tuned = unitprune.finetune(result, data)
+
+    errors = [tasks.squared_error(each.model, *unseen) for each in (tuned, result)]
+    assert errors[0] <= errors[1]
+
+
+@pytest.mark.parametrize("block_bytes", [2**20, 1], ids=["shuffled", "too large"])
+def test_a_sorted_dataset_does_not_spoil_batch_norm(block_bytes, monkeypatch):
+    monkeypatch.setattr(feed, "_BLOCK_BYTES", block_bytes)
+    result, (x, y), unseen = regression(2000, batch_norm=True)
+    order = np.argsort(y[:, 0])
+    data = tf.data.Dataset.from_tensor_slices((x[order], y[order])).batch(50)
+
+    tuned = unitprune.finetune(result, data)
+
+    errors = [tasks.squared_error(each.model, *unseen) for each in (tuned, result)]
+    assert errors[0] <= errors[1]
+
+
+def test_batches_are_mixed_and_hold_no_held_out_example():
+    model = zoo.chain((1,), keras.layers.Dense(1))
+    x = np.arange(200, dtype="float32")[:, None]
+    held_out = sampling.Seen.of(Chunk([x[::10]], None), 0)
+    data = tf.data.Dataset.from_tensor_slices(x).batch(8)
+
+    batches = feed.Batches(model, data, lambda _: Targets({}, {}), 30, None, held_out)
+
+    epoch = [batch[:, 0] for batch, _ in batches.dataset(0).take(batches.steps)]
+    assert sorted(np.concatenate(epoch)) == [i for i in range(200) if i % 10]
+    assert min(map(np.ptp, epoch)) > 100
+
+
+def test_labels_of_weight_zero_affect_nothing():
+    model, _, (x, y) = tasks.simple("multiclass")
+    result = unitprune.prune(model, (x, y), keep_macs=0.2, repair="none")
+    weights = np.arange(len(x)) % 2
+
+    right, wrong = (
+        unitprune.finetune(result, (x, labels, weights), learning_rate=0.01).model
+        for labels in (y, np.where(weights, y, 0))
+    )
+
+    np.testing.assert_equal(wrong.get_weights(), right.get_weights())
+    assert not np.array_equal(right.get_weights()[0], result.model.get_weights()[0])
+
+
+@pytest.mark.parametrize("layout", ["pixels", "padded"])
+def test_several_outputs_at_every_position_improve(layout):
+    heads = [
+        tasks.Head("multiclass", name="tag"),
+        tasks.Head("regression", name="size"),
+    ]
+    model = tasks.compile_for(tasks.build(layout, heads, as_dict=True), heads)
+    data, validation = (tasks.labelled(model, heads, 400, seed) for seed in (0, 1))
+    result = unitprune.prune(model, data, keep_macs=0.3, repair="none")
+
+    tuned = unitprune.finetune(
+        result, data, learning_rate=0.02, validation_data=validation
+    )
+
+    old, new = (tasks.evaluate(r.model, heads, validation) for r in (result, tuned))
+    assert new[0] > old[0] and new[1] < old[1]
+    assert tuned.report.after.metric == pytest.approx(new[0])

@@ -12,12 +12,12 @@ from unitprune.graph.examples import Examples
 from unitprune.graph.plan import Plan
 from unitprune.graph.structure import Group, Keep, Structure
 from unitprune.methods import biases, masks, refit, repair
-from unitprune.methods.evaluation import Evaluator
+from unitprune.methods.evaluation.evaluator import Evaluator
+from unitprune.methods.evaluation.task import describe
 from unitprune.methods.measure import Meter
-from unitprune.methods.objective import Objective
 from unitprune.methods.statistics import Statistics, UnitStats
 from unitprune.training import batch_norm, feed
-from unitprune.training.loop import Loop
+from unitprune.training.loop import Loop, supervised
 
 _MOMENTUM, _WEIGHT_DECAY = 0.9, 1e-4
 _CALIBRATION_EXAMPLES = 1024
@@ -52,15 +52,15 @@ class Workbench:
             config,
             config.pruning_method == "fm-reconstruction",
         )
-        self._objective = Objective(original, validation)
-        self._objective.labels(validation.first(1))
+        self._task = describe(original, validation)
+        self._task.targets(validation.first(1))
         self.structure, self._added = biases.with_biases(
             original, visited if self._reconstructs else (), validation
         )
         model = self.structure.model
         self._groups = {g.name: self.structure.by_name[g.name] for g in visited}
         self._validation = validation.cached(_CACHE_BYTES)
-        self._evaluator = Evaluator(self.structure, self._objective)
+        self._evaluator = Evaluator(self.structure.network, self._task)
         self._train = None if train_data is None else Examples(model, train_data)
         source = self._validation if calibration_data is None else calibration_data
         self.sample = Examples(
@@ -104,7 +104,7 @@ class Workbench:
 
     def evaluate(self) -> tuple[float, float, float]:
         """Top-1 and top-5 accuracy in percent, and the loss."""
-        loss, top1, top5 = self._evaluator.with_top5(self._validation)
+        loss, top1, top5 = self._evaluator(self._validation)
         return 100 * top1, 100 * top5, loss
 
     def train(self, epochs: int, seed: int) -> list[float]:
@@ -131,12 +131,12 @@ class Workbench:
         )
         model.optimizer.build(model.trainable_weights)
         batches = feed.Batches(
-            model, self._train, self._objective, config.ft_batch_size
+            model, self._train, self._task.targets, config.ft_batch_size
         )
         statistics = batch_norm.Statistics(
             self.structure.network, lambda: batches.dataset(0), batches.steps
         )
-        return Loop(model, self._objective, []), batches, statistics
+        return Loop(model, supervised(self._task), []), batches, statistics
 
     def plan(self) -> Plan:
         """The units that stay now."""

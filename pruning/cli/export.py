@@ -43,5 +43,7 @@ def _run(args: argparse.Namespace) -> object:
             data,
             args.int8,
             args.overwrite,
+            outputs=model_flags.outputs(args),
+            check_scaling=not args.nocheck_scaling,
             **validation,
         )

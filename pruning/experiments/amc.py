@@ -24,10 +24,10 @@ from unitprune.graph import groups, planning, shrink, trace
 from unitprune.graph.plan import Plan
 from unitprune.graph.structure import Structure
 from unitprune.methods import assessment, sequential
-from unitprune.methods.evaluation import Evaluator
+from unitprune.methods.evaluation.evaluator import Evaluator
 from unitprune.models import run_folder
 from unitprune.reports import amc_table, records
-from unitprune.training import batch_norm, tuning
+from unitprune.training import tuning
 
 _EPISODES_PER_HEATUP = 4
 
@@ -168,20 +168,17 @@ def _finish(
     """Saves the best episode's model, after any refit and fine-tuning."""
     model, plan = load_checkpoint(folder / best.ckpt_name)
     narrow = groups.find_groups(trace.trace_like(model, subject.structure.network))
-    objective, datasets = subject.meter.objective, subject.datasets
+    task, datasets = subject.meter.task, subject.datasets
     if refits:
         other = refitted(env, plan, datasets.sampling.seed)
-        _, accuracy = Evaluator(other, objective)(subject.examples["subset_val2"])
+        _, accuracy, _ = Evaluator(other.network, task)(subject.examples["subset_val2"])
         narrow = other if 100 * accuracy >= best.top1 - 1e-6 else narrow
     if steps := epochs * datasets.steps_per_epoch:
         batches = datasets.training_batches(0)
-        narrow = tuning.distil(
-            narrow, subject.model, subject.meter.outputs, objective, batches, steps
-        )
-        batch_norm.Statistics(narrow.network, lambda: batches, steps).fit()
-    loss, top1, top5 = Evaluator(narrow, objective).with_top5(
-        subject.examples["dataset_test"]
-    )
+        labelled = subject.examples["subset_val"].first(1)
+        distillation = tuning.DistillationLoss(task, labelled)
+        narrow = tuning.distil(narrow, distillation, batches, steps)
+    loss, top1, top5 = Evaluator(narrow.network, task)(subject.examples["dataset_test"])
     outcome = Outcome(
         folder / run_folder.MODEL,
         steps,

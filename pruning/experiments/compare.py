@@ -17,9 +17,9 @@ from unitprune import checks, files, progress
 from unitprune.experiments import outdir as outdirs
 from unitprune.experiments import provenance
 from unitprune.experiments.subject import PYTHON_ONLY, Options, Subject, prepare
-from unitprune.methods import assessment, distance, planner, scoring
+from unitprune.methods import assessment, planner, scoring
 from unitprune.methods.budget import Budget, free_groups, read_shares
-from unitprune.methods.evaluation import Evaluator
+from unitprune.methods.evaluation.evaluator import Evaluator
 from unitprune.methods.repair import repair_name
 from unitprune.reports import compare_table, records
 from unitprune.reports.compare_table import Row
@@ -134,9 +134,10 @@ class _Trial:
         for share in shares:
             self._budget.limit(share)
         (sample,) = examples.chunks(examples.size())
-        outputs = distance.find_outputs(structure, examples)
         seed = subject.datasets.sampling.seed
-        self._planner = planner.Planner(structure, groups, sample, outputs, seed)
+        self._planner = planner.Planner(
+            structure, groups, sample, subject.meter.task, seed
+        )
 
     def settings(self, methods: list[Method]) -> dict[str, Any]:
         settings = {**self._options, **self._subject.settings("val_size", "eval_size")}
@@ -152,10 +153,9 @@ class _Trial:
         """The pruned model's MACs, parameters, test loss and test accuracy."""
         keep = self._planner.choose(self._budget, share, scorer, allocation)
         narrow = self._planner.cut(keep, repair)
-        evaluate = Evaluator(narrow, self._subject.meter.objective)
-        return *assessment.sizes(narrow), *evaluate(
-            self._subject.examples["subset_test"]
-        )
+        evaluate = Evaluator(narrow.network, self._subject.meter.task)
+        loss, accuracy, _ = evaluate(self._subject.examples["subset_test"])
+        return *assessment.sizes(narrow), loss, accuracy
 
 
 class _Store:

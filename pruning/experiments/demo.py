@@ -22,6 +22,13 @@ _SCHEDULE = [("conv_1", 0.5), ("conv_2", 0.75), ("dense_1", 0.5)]
 def run_demo(outdir: files.PathLike) -> str:
     """Trains, sweeps, and prunes in both ways. Returns what to tell the user."""
     folder = pathlib.Path(outdir).expanduser()
+    path, page = folder / "model.keras", folder / "report.html"
+    is_earlier_demo = (folder / "finetuned").is_dir()
+    if not is_earlier_demo and (path.exists() or page.exists()):
+        raise FileExistsError(
+            f"{folder} has a {path.name} or a {page.name} that the demo would replace. "
+            "Choose another --outdir."
+        )
     data = {"val_size": _VAL_SIZE, "eval_size": 500}
     train.train_model(
         "digits",
@@ -59,7 +66,6 @@ def run_demo(outdir: files.PathLike) -> str:
     _, test, examples, *_ = get_datasets("digits", val_size=1000)
     model = model_load.get_model(load_path=folder / "train")
     result = prune(model, examples, keep_macs=_KEEP_MACS, validation_data=test)
-    path, page = folder / "model.keras", folder / "report.html"
     model_files.save_model(result.model, path)
     result.report.save(page)
     return (

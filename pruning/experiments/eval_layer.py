@@ -185,7 +185,7 @@ class _Sweep:
         by_scorer = [
             list(same) for _, same in itertools.groupby(jobs, lambda j: j.scorer)
         ]
-        results = Trials(subject.structure, [group], subject.meter.objective).evaluate(
+        results = Trials(subject.structure, [group], subject.meter.task).evaluate(
             self._statistics,
             [subject.examples[name] for name in _EVALUATED],
             [self._ladder(same, distinct) for same in by_scorer],

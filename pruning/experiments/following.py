@@ -7,6 +7,7 @@ import keras
 
 from unitprune import files
 from unitprune.experiments import provenance
+from unitprune.experiments.outdir import RECIPE
 from unitprune.experiments.subject import Subject
 from unitprune.models import model_load
 from unitprune.training.hooks import Hook
@@ -14,8 +15,6 @@ from unitprune.training.summaries import Summaries
 
 if TYPE_CHECKING:
     from unitprune.recipes import ScheduledModifierManager
-
-RECIPE = "recipe.yaml"
 
 
 class Following:

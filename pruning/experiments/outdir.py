@@ -19,7 +19,7 @@ from unitprune.models import model_files, remote, run_folder
 from unitprune.reports import amc_table, compare_table, sweep_table
 from unitprune.training import recovery
 
-CONFIG = "config.gin"
+CONFIG, RECIPE = "config.gin", "recipe.yaml"
 SWEEP_RECORD = sweep_table.RECORD
 COMPARE_RECORD = compare_table.RECORD
 AMC_RECORD = amc_table.RECORD
@@ -53,7 +53,20 @@ def claimed(outdir: files.PathLike, team: Team = ALONE) -> Iterator[pathlib.Path
             f"such as {folder}. Choose another --outdir."
         )
     with files.locked(folder):
+        _require_no_foreign_settings(folder)
         yield folder
+
+
+def _require_no_foreign_settings(folder: pathlib.Path) -> None:
+    """Refuses a folder with a user's file under a name that experiments write."""
+    if any((folder / name).exists() for name in (*_OWNERS, onednn.RECORD)):
+        return
+    for name in (CONFIG, RECIPE):
+        if (folder / name).exists():
+            raise FileExistsError(
+                f"{folder / name} is no experiment's own, and would be replaced. "
+                "Choose another --outdir, or rename the file."
+            )
 
 
 def write_config(folder: pathlib.Path) -> None:

@@ -9,7 +9,7 @@ from unitprune import checks
 from unitprune.experiments.subject import Subject
 from unitprune.graph.structure import Group
 from unitprune.methods import masks, scoring, selection
-from unitprune.methods.evaluation import Evaluator
+from unitprune.methods.evaluation.evaluator import Evaluator
 from unitprune.methods.layers import Layers, choose_layers
 from unitprune.methods.repair import repair_name
 from unitprune.methods.statistics import Statistics
@@ -36,7 +36,7 @@ def evaluation(subject: Subject, evaluator: Evaluator) -> dict[str, float]:
     """Loss and accuracy on the two evaluation subsets."""
     figures = {}
     for prefix, name in (("val", "subset_val2"), ("test", "subset_test")):
-        loss, accuracy = evaluator(subject.examples[name])
+        loss, accuracy, _ = evaluator(subject.examples[name])
         figures.update({f"{prefix}_loss": loss, f"{prefix}_acc": accuracy})
     return figures
 
@@ -63,7 +63,7 @@ class Probe:
         self._groups = list(
             dict.fromkeys(choose_layers(subject.structure, layers).values())
         )
-        self._trials = Trials(subject.structure, self._groups, subject.meter.objective)
+        self._trials = Trials(subject.structure, self._groups, subject.meter.task)
 
     def __call__(self) -> dict[str, float]:
         """The penalties, by their tags. The model is not changed."""

@@ -15,12 +15,12 @@ from unitprune.graph import backend, planning, shrink
 from unitprune.graph.plan import Plan
 from unitprune.graph.structure import Group
 from unitprune.methods import assessment, masks, optimizers
-from unitprune.methods.evaluation import Evaluator
+from unitprune.methods.evaluation.evaluator import Evaluator
 from unitprune.models import model_files, remote, run_folder
 from unitprune.training import batch_norm, recovery
 from unitprune.training.checkpoints import Checkpointer, Periods
 from unitprune.training.hooks import Hook
-from unitprune.training.loop import Loop
+from unitprune.training.loop import Loop, supervised
 from unitprune.training.narrowing import Narrowing
 from unitprune.training.summaries import Logger, Summaries
 
@@ -124,7 +124,7 @@ class Run:
         with backend.scope(model):
             model.compile(optimizers.like(optimizer), jit_compile=False)
             model.optimizer.build(model.trainable_weights)
-        self._evaluator = Evaluator(subject.structure, subject.meter.objective)
+        self._evaluator = Evaluator(subject.structure.network, subject.meter.task)
         self.summaries = Summaries(folder / "tb")
 
     def logger(
@@ -182,7 +182,7 @@ class Run:
             hook.catch_up = narrowing.bring_back  # type: ignore[method-assign]
         loop: Loop = Loop(
             subject.model,
-            subject.meter.objective,
+            supervised(subject.meter.task),
             [*hooks, checkpointer],
             self._mixed_precision,
         )
@@ -203,7 +203,7 @@ class Run:
     def _finish(self) -> Outcome:
         subject, folder = self._subject, self._folder
         structure, steps = subject.structure, self._periods.last_step
-        loss, accuracy = self._evaluator(subject.examples["dataset_test"])
+        loss, accuracy, _ = self._evaluator(subject.examples["dataset_test"])
         self.summaries.scalars(steps, {"test_loss_all": loss, "test_acc_all": accuracy})
         self.summaries.close()
         keep = masks.current(structure)

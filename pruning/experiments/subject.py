@@ -162,6 +162,10 @@ def prepare(
     recorded = stored.record.dataset if stored and stored.record else None
     options = {**(data_options or {}), "seed": seed}
     names = [dataset_name, wanted.get("dataset_name")]
+    if stored and not recorded and "folder" in names:
+        # Trained elsewhere, most likely on what Keras's loader gave it.
+        resize = gin.get_bindings(data.get_datasets).get("resize")
+        options.setdefault("resize", resize or "stretch")
     datasets = _open_data(names, default_dataset, recorded, options)
     keras.utils.set_random_seed(seed)
     with backend.within(distribution.find_strategy(strategy)):
@@ -221,6 +225,7 @@ def _open_data(
         "dataset_name": recorded.name,
         "scaling": recorded.scaling,
         "image_size": recorded.image_shape[0],
+        "resize": recorded.resize,
     }
     for key, value in inherited.items():
         if wanted.get(key) not in (None, value):

@@ -9,15 +9,23 @@ import keras
 import numpy as np
 
 from unitprune import progress
+from unitprune.backend.tensors import to_numpy
 from unitprune.graph.signature import graph_ends
 from unitprune.graph.team import ALONE, Team
 
+# Data of unknown length that is still going after this much is taken as endless. A
+# generator's batches are kept in memory, so it gets less room.
+_MOST_EXAMPLES, _MOST_BYTES, _MOST_GENERATOR_BYTES = 2_000_000, 64 * 2**30, 4 * 2**30
+_KERAS_BATCH_SIZE = 32
+_INFINITE_CARDINALITY = -1  # Of a `tf.data.Dataset`.
+
 
 class Chunk(NamedTuple):
-    """Some examples: an array for each model input, and their labels or None."""
+    """Some examples: an array for each model input, and any labels and weights."""
 
     inputs: list[np.ndarray]
     labels: Any
+    weights: Any = None
 
     @property
     def size(self) -> int:
@@ -38,9 +46,9 @@ class Examples:
 
     Args:
         model: The model that the data must fit.
-        data: Arrays `x` or `(x, y)`, or batches of them from a `tf.data.Dataset`,
-            a `PyDataset`, a list or a generator. A generator's batches are kept
-            as they are read.
+        data: Arrays `x`, `(x, y)` or `(x, y, weights)`, or batches of them from a
+            `tf.data.Dataset`, a `PyDataset`, a list or a generator. A generator's
+            batches are kept as they are read.
         count: The number of examples, if known.
         once: Whether one pass is enough, so that nothing need be kept.
         team: The processes that share the passes of `own_chunks`.
@@ -84,24 +92,81 @@ class Examples:
         """The first examples, at most `size` and at most one batch of them."""
         return self.cast(next(self.batches()).part(0, size))
 
+    def head(self, size: int) -> Chunk:
+        """The first examples, at most `size`, from as many batches as that takes."""
+        return next(self.endless_chunks(size))
+
     def size(self) -> int:
         """The number of examples, counted if it is not known yet."""
         if self.count is None:
-            self.count = sum(batch.size for batch in self.batches())
+            self.count = sum(batch.size for batch in self._finite_batches())
         return self.count
+
+    @property
+    def has_known_end(self) -> bool:
+        """Whether the data says how long it is."""
+        try:
+            return self.count is not None or len(self._data) >= 0
+        except (NotImplementedError, TypeError):
+            return False
+
+    @property
+    def is_endless(self) -> bool:
+        """Whether the data says that it has no end, as `dataset.repeat()` does."""
+        data = self._data
+        if isinstance(data, keras.utils.PyDataset):
+            return data.num_batches is None
+        is_dataset = hasattr(data, "element_spec") and hasattr(data, "cardinality")
+        return is_dataset and int(data.cardinality()) == _INFINITE_CARDINALITY
+
+    def require_end(self, what: str) -> None:
+        """Refuses endless data. If only counting can tell, it counts."""
+        if not self.has_known_end:
+            self.count = sum(batch.size for batch in self._finite_batches(what))
 
     def chunks(self, size: int, title: str | None = None) -> Iterator[Chunk]:
         """All examples, `size` at a time, however they were batched.
 
         With a `title`, a slow pass shows a progress bar.
         """
+        return self._counted(_rebatch(self._finite_batches(), size), title)
+
+    def endless_chunks(self, size: int) -> Iterator[Chunk]:
+        """Likewise, for a caller that stops by itself."""
+        return map(self.cast, _rebatch(self.batches(), size))
+
+    def keras_batches(self, title: str) -> Iterator[Chunk]:
+        """All examples, in the batches that `Model.evaluate` makes of them."""
+        if self.is_one_batch:
+            return self.chunks(_KERAS_BATCH_SIZE, title)
+        return self._counted(self._finite_batches(), title)
+
+    def _counted(self, chunks: Iterable[Chunk], title: str | None) -> Iterator[Chunk]:
         count = 0
         with progress.if_slow(title, self.count, "example") as bar:
-            for chunk in _rebatch(self.batches(), size):
+            for chunk in chunks:
                 yield self.cast(chunk)
                 count += chunk.size
                 bar.advance(chunk.size)
         self.count = count
+
+    def _finite_batches(self, what: str = "The data") -> Iterator[Chunk]:
+        advice = "Leave out `.repeat()`, or `.take()` some batches."
+        if self.is_endless:
+            raise ValueError(f"{what} has no end, but must be read whole. {advice}")
+        is_kept = isinstance(self._data, _Replay)
+        room, count = _MOST_GENERATOR_BYTES if is_kept else _MOST_BYTES, 0
+        is_limited = not self.has_known_end
+        for batch in self.batches():
+            yield batch
+            count += batch.size
+            room -= sum(x.nbytes for x in batch.inputs)
+            if is_limited and (count > _MOST_EXAMPLES or room < 0):
+                raise ValueError(
+                    f"{what} has not ended after {count:,} examples, but must be read "
+                    f"whole. {advice} If it is really that long, pass a dataset that "
+                    "knows its length (`tf.data.experimental.assert_cardinality`)."
+                )
 
     def own_chunks(self, size: int, title: str) -> Iterator[tuple[int, Chunk]]:
         """This process's share of the `chunks`, each with its number."""
@@ -114,7 +179,7 @@ class Examples:
             x.astype(self._dtype(x, declared), copy=False)
             for x, declared in zip(chunk.inputs, self._inputs, strict=True)
         ]
-        return Chunk(inputs, chunk.labels)
+        return chunk._replace(inputs=inputs)
 
     def _dtype(self, x: np.ndarray, declared: keras.KerasTensor) -> Any:
         if declared.dtype == "string" or (self._is_free and x.dtype.kind not in "iuf"):
@@ -135,15 +200,19 @@ class Examples:
     def _raw_batches(self) -> Iterable[Any]:
         data = self._data
         if isinstance(data, keras.utils.PyDataset):
-            return (data[index] for index in range(len(data)))
+            indices = itertools.islice(itertools.count(), data.num_batches)
+            return (data[index] for index in indices)
         if isinstance(data, str | bytes) or not isinstance(data, Iterable):
             raise ValueError(
                 "Expected data as arrays, `(x, y)`, or a dataset or list of "
                 f"batches, got {data!r}."
             )
-        return [data] if self._is_one_batch(data) else data
+        return [data] if self.is_one_batch else data
 
-    def _is_one_batch(self, data: Any) -> bool:
+    @property
+    def is_one_batch(self) -> bool:
+        """Whether the data is arrays, and not a series of batches."""
+        data = self._data
         if not isinstance(data, list):
             return isinstance(data, tuple | Mapping) or hasattr(data, "shape")
         if not data or isinstance(data[0], tuple | Mapping):
@@ -155,11 +224,11 @@ class Examples:
     def _read(self, batch: Any) -> Chunk:
         if isinstance(batch, Chunk):
             return batch
-        x, labels = batch, None
+        x, labels, weights = batch, None, None
         several = len(self._inputs) > 1
         only_inputs = several and len(keras.tree.flatten(batch)) == len(self._inputs)
         if isinstance(batch, tuple) and not only_inputs:
-            x, labels, _ = keras.utils.unpack_x_y_sample_weight(batch)
+            x, labels, weights = keras.utils.unpack_x_y_sample_weight(batch)
         by_column = hasattr(x, "columns") and set(self._names) <= set(x.columns)
         if isinstance(x, Mapping) or by_column:
             if missing := [name for name in self._names if name not in x]:
@@ -180,6 +249,7 @@ class Examples:
                 for x, y in zip(parts, self._inputs, strict=True)
             ],
             _arrays(labels),
+            _arrays(weights),
         )
         sizes = {len(a) for a in keras.tree.flatten(tuple(chunk)) if a is not None}
         if len(sizes) > 1:
@@ -225,9 +295,12 @@ class _Cache:
 def _arrays(labels: Any) -> Any:
     if labels is None:
         return None
-    if isinstance(labels, list) and labels and not hasattr(labels[0], "shape"):
-        return np.asarray(labels)
-    return keras.tree.map_structure(np.asarray, labels)
+    if not any(hasattr(x, "shape") for x in keras.tree.flatten(labels)[:1]):
+        if isinstance(labels, list) and None not in labels[:1]:
+            return np.asarray(labels)
+        if isinstance(labels, Mapping):
+            return {name: _arrays(each) for name, each in labels.items()}
+    return keras.tree.map_structure(lambda x: x if x is None else to_numpy(x), labels)
 
 
 def _fit(values: Any, declared: keras.KerasTensor, any_size: bool) -> np.ndarray:
@@ -247,11 +320,11 @@ def _fit(values: Any, declared: keras.KerasTensor, any_size: bool) -> np.ndarray
 
 
 def _map(function: Any, *chunks: Chunk) -> Chunk:
-    inputs = [function(*xs) for xs in zip(*(c.inputs for c in chunks), strict=True)]
-    if chunks[0].labels is None:
-        return Chunk(inputs, None)
-    labels = keras.tree.map_structure(function, *(c.labels for c in chunks))
-    return Chunk(inputs, labels)
+    def apply(*arrays: np.ndarray | None) -> np.ndarray | None:
+        return None if arrays[0] is None else function(*arrays)
+
+    fields = zip(*chunks, strict=True)
+    return Chunk(*(keras.tree.map_structure(apply, *each) for each in fields))
 
 
 def _join(chunks: list[Chunk]) -> Chunk:

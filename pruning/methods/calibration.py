@@ -6,13 +6,16 @@ import keras
 import numpy as np
 
 from unitprune import progress
+from unitprune.backend.tensors import Tensor, as_array
 from unitprune.graph.cursor import Cursor
-from unitprune.graph.examples import Examples
+from unitprune.graph.examples import Chunk, Examples
 from unitprune.graph.steps import Node
 from unitprune.graph.structure import Group, Structure
-from unitprune.methods import distance, refit
+from unitprune.methods import refit
 from unitprune.methods.covariance import Covariance
 from unitprune.methods.elimination import Curve
+from unitprune.methods.evaluation import weighting
+from unitprune.methods.evaluation.outputs import Output, differentiable
 
 # The shares of a group's units that are removed to measure it.
 LEVELS = (0.3, 0.65)
@@ -22,7 +25,7 @@ def calibrate(
     structure: Structure,
     curves: Mapping[Group, Curve],
     covariances: Mapping[Node, Covariance],
-    outputs: Sequence[distance.Output],
+    outputs: Sequence[Output],
     examples: Examples,
 ) -> dict[Group, Curve]:
     """Prunes each group alone, repairs it locally, and scales its curve to match.
@@ -31,20 +34,21 @@ def calibrate(
     those of the covariances, or a fit with too few rows would look perfect.
     """
     network = structure.network
-    chunks = list(examples.chunks(network.chunk_size()))
-    references = [network.predict(c.inputs) for c in chunks]
-    cursors = [Cursor(network, chunk.inputs) for chunk in chunks]
+    probes = [
+        _Probe(structure, differentiable(outputs), chunk)
+        for chunk in examples.chunks(network.chunk_size())
+    ]
     places = {node: place for place, node in enumerate(structure.every_node)}
     scaled = {}
     with progress.if_slow("measuring groups", len(curves), "group") as bar:
         for group in sorted(curves, key=lambda g: places[structure.consumers[g][0]]):
             consumers, curve = structure.consumers[group], curves[group]
-            tensors = network.unchanged(consumers)
-            known = [dict(zip(tensors, c.get(tensors), strict=True)) for c in cursors]
             counts = sorted(
                 {min(max(1, round(x * group.width)), group.width - 1) for x in LEVELS}
             )
             measured: list[float] = []
+            for probe in probes:
+                probe.start_before(consumers)
             for count in counts:
                 keep = structure.keep_all()
                 keep[group.start + curve.order[:count]] = False
@@ -53,20 +57,56 @@ def calibrate(
                     {node: keras.ops.convert_to_tensor(x) for node, x in part.items()}
                     for part in repair
                 )
-                gaps = [
-                    distance.total_distance(
-                        outputs,
-                        reference,
-                        refit.run_repaired(structure, cached, kernels, shifts),
-                    )
-                    for reference, cached in zip(references, known, strict=True)
-                ]
-                measured.append(
-                    np.average(gaps, weights=[chunk.size for chunk in chunks])
-                )
+                distances = [probe.distances(kernels, shifts) for probe in probes]
+                measured.append(float(np.concatenate(distances).mean()))
             scaled[group] = curve, counts, measured
             bar.advance()
     return _rescale({group: scaled[group] for group in curves})
+
+
+class _Probe:
+    """A chunk of examples, with the full model's outputs for them."""
+
+    def __init__(
+        self, structure: Structure, outputs: Sequence[Output], chunk: Chunk
+    ) -> None:
+        network = structure.network
+        self._structure, self._outputs = structure, outputs
+        self._tensors = [output.tensor for output in outputs]
+        self._cursor = Cursor(network, chunk.inputs)
+        self._references = network.run(network.feed(chunk.inputs), self._tensors)
+        self._unpadded = list(
+            map(self._cursor.unpadded, self._tensors, self._references)
+        )
+        self._known: dict[int, Tensor] = {}
+
+    def start_before(self, nodes: Sequence[Node]) -> None:
+        """Caches what a change of these nodes leaves as it is."""
+        tensors = self._structure.network.unchanged(nodes)
+        tensors += self._unaffected(nodes)
+        self._known = dict(zip(tensors, self._cursor.get(tensors), strict=True))
+
+    def _unaffected(self, nodes: Sequence[Node]) -> list[int]:
+        network = self._structure.network
+        changing = network.downstream(nodes)
+        behind = (t for t in self._tensors if t not in network.outputs)
+        return [t for t in behind if network.makers.get(t) not in changing]
+
+    def distances(
+        self, kernels: Mapping[Node, Tensor], shifts: Mapping[Node, Tensor]
+    ) -> np.ndarray:
+        """Each example's distance from the full model, after a local repair."""
+        values = refit.run_repaired(
+            self._structure, self._known, kernels, shifts, self._tensors
+        )
+        terms = zip(
+            self._outputs, self._references, values, self._unpadded, strict=True
+        )
+        each = [
+            as_array(weighting.example_means(output.distance(old, new), unpadded))
+            for output, old, new, unpadded in terms
+        ]
+        return np.array(each, np.float64).sum(axis=0)
 
 
 def _rescale(

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from unitprune.backend.tensors import as_array
 from unitprune.graph import backend
 from unitprune.graph.backend import Tensor
 from unitprune.graph.cursor import Cursor
@@ -18,7 +19,8 @@ from unitprune.graph.structure import Structure
 from unitprune.graph.team import Team
 from unitprune.methods import blas
 from unitprune.methods.design import MOST_COLUMNS, Design, Folded, pick_places
-from unitprune.methods.distance import Output, as_array
+from unitprune.methods.evaluation import weighting
+from unitprune.methods.evaluation.outputs import Output, differentiable
 
 _ROWS_PER_COLUMN = 5
 _FEWEST_ROWS = 12000
@@ -162,7 +164,8 @@ def sensitivities(
     L @ L.T is the covariance of the gradients at its output, as in K-FAC (Martens
     and Grosse 2015), of random changes to the model's outputs. It needs no labels.
     A product deep in a layer has no output to look at, so the rows of its kernel's
-    gradient stand in, over the size of its input.
+    gradient stand in, over the size of its input. For a layer with very many
+    outputs, L is diagonal, and is given as a vector.
     """
     network, rng = structure.network, np.random.default_rng(0)
     # Small models can afford more examples, and with one row each they need them.
@@ -178,9 +181,12 @@ def sensitivities(
                 continue
             values = np.moveaxis(as_array(gradient), designs[node].linear.axis, -1)
             each = math.ceil(_GRADIENT_ROWS / most)
-            rows[node].append(
-                values[pick_places(chunk.size, list(values.shape[1:-1]), each, rng)]
-            )
+            picked = values[
+                pick_places(chunk.size, list(values.shape[1:-1]), each, rng)
+            ]
+            if picked.shape[1] > MOST_COLUMNS:  # Only their mean square is used.
+                picked = np.sqrt(np.square(picked).mean(axis=0, keepdims=True))
+            rows[node].append(picked)
         if (seen := seen + chunk.size) >= most:
             break
 
@@ -222,19 +228,22 @@ def _gradients(
             total = linear.add_bias(linear.apply(xs[0])) + by_node[node]
             return [structure.finish(node, total, xs[0])]
 
-        values = network.run(network.feed(inputs), network.outputs, call)
-        return sum(
-            keras.ops.sum(
-                output.scores(x) * output.direction(keras.ops.stop_gradient(x), rng)
-            )
-            for output, x in zip(outputs, values, strict=True)
-        )
+        compared = differentiable(outputs)
+        values = network.run(network.feed(inputs), [x.tensor for x in compared], call)
+        total = 0
+        for output, x in zip(compared, values, strict=True):
+            direction = output.random_direction(keras.ops.stop_gradient(x), rng)
+            moved = output.scores(x) * keras.ops.convert_to_tensor(direction)
+            unpadded = network.unpadded(output.tensor, x, inputs)
+            if unpadded is not None:
+                moved *= weighting.position_weights(moved, unpadded)
+            total += keras.ops.sum(moved)
+        return total
 
     def shape(node: Node) -> tuple[int, ...]:
         if node.host:
             return structure.linear(node).kernel.shape
-        tensor = node.outputs[0]
-        return len(inputs[0]) * network.rows(tensor), *network.specs[tensor].shape[1:]
+        return network.shape(node.outputs[0], inputs)
 
     zeros = [keras.ops.zeros(shape(n), structure.linear(n).kernel.dtype) for n in nodes]
     return backend.gradient(change, zeros)
@@ -243,6 +252,9 @@ def _gradients(
 def _root(rows: np.ndarray, positions: float) -> np.ndarray:
     """A square root of the rows' second moment, pulled towards its diagonal."""
     count, width = rows.shape
+    if width > MOST_COLUMNS:
+        squares = np.square(rows, dtype=np.float64).mean(axis=0) * positions
+        return np.sqrt((squares + squares.mean()) / 2).astype(np.float32)
     matrix = (rows.T @ rows).astype(np.float64) * positions / count
     doubt = max(_LEAST_DOUBT, width / (width + count))
     diagonal = matrix.diagonal()

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from unitprune.backend.tensors import as_array
 from unitprune.graph.backend import Tensor
 from unitprune.graph.cursor import Cursor
 from unitprune.graph.linear import Picks
 from unitprune.graph.steps import Node
 from unitprune.graph.structure import Structure
-from unitprune.methods.distance import as_array
 
 # A covariance of this many columns takes 200 MB, and seconds to invert.
 MOST_COLUMNS = 5000

@@ -126,7 +126,8 @@ def eliminate(
     problems, fixed = [], np.zeros(group.width)
     for node in structure.consumers[group]:
         covariance, folded = covariances[node], covariances[node].folded
-        weights = folded.fold(folded.design.matrix() @ sensitivities[node])
+        matrix, root = folded.design.matrix(), sensitivities[node]
+        weights = folded.fold(matrix @ root if root.ndim == 2 else matrix * root)
         if covariance.matrix.ndim == 2:
             problems.append(_problem(group, covariance, weights))
         else:

@@ -7,8 +7,8 @@ import keras
 import numpy as np
 import scipy.linalg
 
+from unitprune.backend.tensors import as_array
 from unitprune.methods.covariance import ridge_scale
-from unitprune.methods.distance import as_array
 
 # The ridge is one of these times columns / rows, for columns of unit variance.
 _RIDGES = (0.02, 0.15, 1, 6, 36, 200, 1500)

@@ -11,12 +11,12 @@ import scipy.sparse
 
 from unitprune.graph import backend
 from unitprune.graph.backend import Tensor
-from unitprune.graph.examples import Examples
+from unitprune.graph.examples import Chunk, Examples
 from unitprune.graph.linear import along
 from unitprune.graph.steps import Node
 from unitprune.graph.structure import Group, Structure
-from unitprune.methods import distance
-from unitprune.methods.objective import Objective
+from unitprune.methods.evaluation import labels
+from unitprune.methods.evaluation.task import Task, describe
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,14 +60,9 @@ class Meter:
         self._compiled: dict[Any, Callable[..., Any]] = {}
 
     @functools.cached_property
-    def objective(self) -> Objective:
-        """The loss behind the Taylor terms."""
-        return Objective(self.structure, self.examples, self._loss)
-
-    @functools.cached_property
-    def outputs(self) -> list[distance.Output]:
-        """What kind each output is."""
-        return distance.find_outputs(self.structure, self.examples)
+    def task(self) -> Task:
+        """The model's task, with the loss behind the Taylor terms."""
+        return describe(self.structure, self.examples, loss=self._loss)
 
     def moments(self, groups: Sequence[Group]) -> dict[Group, Moments]:
         """The groups' moments, from one forward pass."""
@@ -80,8 +75,10 @@ class Meter:
         for _, chunk in self.examples.own_chunks(
             self.structure.network.chunk_size(), "means"
         ):
+            example_weights = _example_weights(chunk)
             for index, figures in enumerate(run(chunk.inputs)):
-                mean, variance, weight = map(_float64, figures)
+                mean, variance, positions = map(_float64, figures)
+                weight = positions * example_weights
                 sums[index] += np.einsum(
                     "e,keu->ku", weight, [mean, variance + mean**2]
                 )
@@ -103,7 +100,7 @@ class Meter:
         for _, chunk in self.examples.own_chunks(
             self.structure.network.chunk_size(gradients=True), "scores"
         ):
-            results = run((chunk.inputs, self.objective.labels(chunk)))
+            results = run((chunk.inputs, self.task.targets(chunk)))
             products, gradients = ([_float64(x) for x in xs] for xs in results)
             for group, total in sums.items():
                 by_tap = np.array(taps.of(group, products))
@@ -174,7 +171,7 @@ class Meter:
         They are the gradients of `s` and `t` in `a + (s·a + t) / positions`, at 0.
         """
         network, units = self.structure.network, self.structure.units
-        inputs, labels = batch
+        inputs, targets = batch
         size = keras.ops.shape(inputs[0])[0]
 
         def loss(nudges: Any) -> Tensor:
@@ -196,7 +193,7 @@ class Meter:
                 return list(map(nudged, node.outputs, node(xs)))
 
             outputs = network.run(network.feed(inputs), network.outputs, call)
-            return keras.ops.sum(self.objective.loss(labels, outputs))
+            return keras.ops.sum(self.task.example_losses(targets, outputs))
 
         shapes = [(size, len(units[tensor].ids)) for tensor in tensors]
         zeros = [[keras.ops.zeros(s, "float32") for s in shapes] for _ in range(2)]
@@ -237,6 +234,13 @@ def _average(group: Group, ids: np.ndarray) -> scipy.sparse.csr_array:
     units = ids[places] - group.start
     shares = 1 / np.bincount(units)[units]
     return scipy.sparse.csr_array((shares, (places, units)), (len(ids), group.width))
+
+
+def _example_weights(chunk: Chunk) -> np.ndarray:
+    """Each example's sample weight, as a mean over its outputs and positions."""
+    given = (w for w in keras.tree.flatten(chunk.weights) if w is not None)
+    each = [labels.checked_weights(w).reshape(chunk.size, -1).mean(1) for w in given]
+    return np.mean(each, axis=0) if each else np.ones(chunk.size)
 
 
 def _float64(x: Tensor) -> np.ndarray:

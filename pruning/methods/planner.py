@@ -24,10 +24,9 @@ from unitprune.methods.allocation import TOLERANCE, Allocator
 from unitprune.methods.budget import Budget
 from unitprune.methods.covariance import Covariance
 from unitprune.methods.design import Design, Folded
-from unitprune.methods.distance import Output
 from unitprune.methods.elimination import Curve
+from unitprune.methods.evaluation.task import SelfLabelled, Task
 from unitprune.methods.measure import Meter
-from unitprune.methods.objective import SelfLabelled
 from unitprune.methods.speed import SpeedBudget
 from unitprune.methods.statistics import Statistics
 
@@ -35,7 +34,7 @@ ALLOCATIONS = ("measured", "uniform", "global")
 
 # Measuring all groups may cost this many passes over the sample, or these MACs.
 _PROBE_PASSES, _PROBE_MACS = 1.25, 4e11
-_FEWEST_PROBES = 8
+_FEWEST_PROBES, _PROBE_OUTPUT_BYTES = 8, 48 * 2**20
 # Choosing needs fewer examples than refitting: this many, or these MACs.
 _CHOOSING_EXAMPLES, _CHOOSING_MACS = 384, 4e11
 
@@ -53,7 +52,7 @@ class Planner:
         structure: The model's structure. It must have the biases for a repair.
         groups: The groups that may lose units.
         sample: The examples to fit on, in random order.
-        outputs: What the model's outputs are.
+        task: The task of that structure's model.
         seed: For `rand`, and for the positions that are sampled.
     """
 
@@ -62,23 +61,22 @@ class Planner:
         structure: Structure,
         groups: Sequence[Group],
         sample: Chunk,
-        outputs: Sequence[Output],
+        task: Task,
         seed: int,
     ) -> None:
         self._structure, self._groups, self._seed = structure, groups, seed
         self._sample = Examples(structure.model, sample)
         macs = costs.macs(structure, structure.keep_all()) or 1
         spare = _probe_size(macs, len(groups), sample.size)
+        output_bytes = sum(map(task.network.example_bytes, task.network.outputs))
+        spare = min(spare, max(_FEWEST_PROBES, _PROBE_OUTPUT_BYTES // output_bytes))
         self._probes = (
             Examples(structure.model, sample.part(0, spare)) if spare else None
         )
         most = int(max(_CHOOSING_EXAMPLES, _CHOOSING_MACS / macs))
         examples = Examples(structure.model, sample.part(spare, spare + most))
         meter = Meter(structure, examples)
-        meter.outputs = list(outputs)
-        classifies = len(outputs) == 1 and outputs[0].kind != "regression"
-        if sample.labels is None or not (classifies or structure.model.compiled):
-            meter.objective = SelfLabelled(structure, examples, outputs)
+        meter.task = task if _has_labels(task, sample) else SelfLabelled.of(task)
         self._statistics = Statistics(meter, groups, seed)
         self._scores = functools.cache(self._score)
         self._curves = functools.cache(self._measure)
@@ -180,7 +178,7 @@ class Planner:
             self._structure,
             curves,
             covariances,
-            statistics.meter.outputs,
+            statistics.meter.task.outputs,
             self._probes,
         )
 
@@ -193,6 +191,14 @@ class Planner:
             scores = self._scores(scorer, group)[order]
             ranks = np.concatenate([np.full(len(masked) + 1, scores[0]), scores])
         return Curve(np.concatenate([masked, order]), ranks)
+
+
+def _has_labels(task: Task, sample: Chunk) -> bool:
+    """Whether the sample has labels that a loss can use. Pruning needs none."""
+    try:
+        return bool(task.targets(sample.part(0, task.network.chunk_size())).labels)
+    except ValueError:
+        return False
 
 
 def _probe_size(macs: int, groups: int, size: int) -> int:

@@ -53,8 +53,9 @@ def run_repaired(
     known: Mapping[int, Tensor],
     kernels: Mapping[Node, Tensor],
     shifts: Mapping[Node, Tensor],
+    wanted: Sequence[int] | None = None,
 ) -> Sequence[Tensor]:
-    """The model's outputs if some layers had other kernels and shifted biases."""
+    """The model's outputs, or other tensors, with other kernels and shifted biases."""
     network = structure.network
     call = functools.partial(structure.call_with, kernels=kernels, shifts=shifts)
-    return network.run(known, network.outputs, call)
+    return network.run(known, wanted or network.outputs, call)

@@ -1,6 +1,5 @@
 """Times models where they will run: in compiled Keras, or in LiteRT."""
 
-import contextlib
 import dataclasses
 import functools
 import importlib.util
@@ -13,7 +12,7 @@ import keras
 import numpy as np
 
 from unitprune import checks
-from unitprune.graph import backend, litert, parts
+from unitprune.graph import backend, isolation, litert
 from unitprune.graph.examples import Chunk
 from unitprune.graph.structure import Structure
 
@@ -72,11 +71,10 @@ class Runtime:
         model, layout = structure.model, structure.network.root.declared
 
         def predict(inputs: Any) -> Any:
-            with (
-                keras.StatelessScope()
-                if _is_stateful(model)
-                else contextlib.nullcontext()
-            ):
+            if structure.network.fixed_batch:  # The trace leaves the batch size open.
+                shapes = (x.shape for x in batch.inputs)
+                inputs = list(map(keras.ops.reshape, inputs, shapes))
+            with isolation.isolated(model.name):
                 return model(
                     keras.tree.pack_sequence_as(layout, inputs), training=False
                 )
@@ -92,10 +90,6 @@ class Runtime:
         for run in found:
             run()
         return found
-
-
-def _is_stateful(model: keras.Model) -> bool:
-    return any(getattr(layer, "stateful", False) for _, layer in parts.walk(model))
 
 
 def _compiled(job: Job) -> Runner:

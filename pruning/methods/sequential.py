@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from unitprune import progress
+from unitprune.backend.tensors import as_array
 from unitprune.graph.backend import Tensor
 from unitprune.graph.cursor import Cursor
 from unitprune.graph.examples import Examples
@@ -21,7 +22,6 @@ from unitprune.graph.steps import Node
 from unitprune.graph.structure import Keep, Structure
 from unitprune.methods import blas, constraints, least_squares, norms, tails
 from unitprune.methods.design import MOST_COLUMNS, Design, pick_places
-from unitprune.methods.distance import as_array
 
 _ROWS_PER_COLUMN = 16
 # Narrow layers get more rows than that, as long as those are cheap.

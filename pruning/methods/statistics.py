@@ -46,7 +46,7 @@ class Statistics:
         """How much errors in each consumer's output matter."""
         meter = self.meter
         return covariance.sensitivities(
-            meter.structure, meter.examples, self.covariances, meter.outputs
+            meter.structure, meter.examples, self.covariances, meter.task.outputs
         )
 
     def only(self, group: Group) -> "Statistics":

@@ -14,8 +14,9 @@ from unitprune.graph.examples import Examples
 from unitprune.graph.steps import Node
 from unitprune.graph.structure import Group, Keep, Structure
 from unitprune.methods import refit, repair, tails
-from unitprune.methods.evaluation import require_finite
-from unitprune.methods.objective import Objective
+from unitprune.methods.evaluation.evaluator import loss_and_accuracy, require_finite
+from unitprune.methods.evaluation.metrics import Batch
+from unitprune.methods.evaluation.task import Targets, Task
 from unitprune.methods.statistics import Statistics
 
 # Refitted kernels that are held at once. More take another pass over the data.
@@ -65,9 +66,10 @@ class Trials:
     """
 
     def __init__(
-        self, structure: Structure, groups: Iterable[Group], objective: Objective
+        self, structure: Structure, groups: Iterable[Group], task: Task
     ) -> None:
-        self._structure, self._objective = structure, objective
+        self._structure, self._task = structure, task
+        self._metrics = loss_and_accuracy(task)
         self._consumers = structure.consumers_of(groups)
         self._cached = structure.network.unchanged(self._consumers)
         self._first = [
@@ -113,7 +115,7 @@ class Trials:
                     1, round(examples.size() / self._structure.network.chunk_size())
                 )
                 for chunk in examples.chunks(-(-examples.size() // chunks)):
-                    labels = _tensors(self._objective.labels(chunk))
+                    labels = _tensors(self._task.targets(chunk))
                     self._add(
                         index, chunk.inputs, labels, [] if number else rungs, refitted
                     )
@@ -267,17 +269,22 @@ class Trials:
                 x = linear.activate(total, structure.network.specs[tensor].dtype)
                 given[tensor] = chain[0]([x])[0] if len(chain) == 2 else x
             outputs = refit.run_repaired(structure, given, kernels, shift)
-            found.append(self._objective.totals(labels, outputs))
+            found.append(self._totals(labels, outputs))
         return found
+
+    def _totals(self, targets: Targets, outputs: Sequence[Tensor]) -> Tensor:
+        """The loss and the accuracy, each times the number of examples."""
+        batch = Batch(outputs, targets)
+        (loss, size), (right, count) = (m.measure([], batch) for m in self._metrics)
+        return keras.ops.stack([loss, right * keras.ops.divide_no_nan(size, count)])
 
     def _run_refitted(self, batch: Any, kernels: Any, shifts: Any) -> Tensor:
         known, labels = batch
-        by_node = (
+        kernels, shifts = (
             dict(zip(self._consumers, x, strict=True)) for x in (kernels, shifts)
         )
-        return self._objective.totals(
-            labels, refit.run_repaired(self._structure, known, *by_node)
-        )
+        outputs = refit.run_repaired(self._structure, known, kernels, shifts)
+        return self._totals(labels, outputs)
 
 
 def _places(flags: np.ndarray) -> np.ndarray:

@@ -48,11 +48,16 @@ def section(report: "Report") -> str:
         for width in report.widths
         if not width.locked
     }
+    verdict = "".join(
+        f"<p><strong>{title}:</strong> {html.escape(text)}</p>"
+        for title, text in report.verdict()
+    )
     notes = "".join(f"<li>{html.escape(note)}</li>" for note in report.notes())
     return "\n".join(
         [
             f'{_STYLE}<div class="unitprune">',
             f"<h2>{html.escape(report.model_name)}, pruned</h2>",
+            verdict,
             _table("", tables.ratio_rows(figures)),
             _chart(shares, "Share of the full model's figure (%)"),
             f"<ul>{notes}</ul><h3>Widths</h3>",

@@ -4,6 +4,8 @@ import dataclasses
 from typing import NamedTuple
 
 from unitprune import checks, files
+from unitprune.methods.evaluation.agreement import Agreement
+from unitprune.methods.evaluation.judge import Judgement
 from unitprune.reports import tables
 
 
@@ -26,57 +28,95 @@ class Width(NamedTuple):
     locked: str | None
 
 
-class Agreement(NamedTuple):
-    """How often an output decides as the full model's does, on held-out examples.
-
-    For a regression it is the share of the variance that is explained. It is None
-    if there were too few examples to hold any out.
-    """
-
-    output: str
-    kind: str
-    value: float | None
-
-    def __str__(self) -> str:
-        subject = f"Output {self.output!r} ({self.kind})"
-        if self.value is None:
-            return f"{subject}: too few examples to measure the agreement."
-        if self.kind == "regression":
-            return f"{subject} explains {self.value:.1%} of the full model's variance."
-        return f"{subject} agrees with the full model {self.value:.1%} of the time."
-
-
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
     """A pruned model beside the full one.
 
     Attributes:
         model_name: The model's name.
+        asked: The budget, in words.
         method: The scorer, allocation and repair, in words.
         before: The full model's figures.
         after: The pruned model's.
         batch_size: The batch that the latency is for.
         runtime: Where that was measured.
-        metric_name: The metric, if there was validation data.
-        agreements: One for each output.
+        judgement: What the pruned model has lost.
         fitted: The number of examples that were fitted on.
-        held_out: The number of others, which measured the agreements.
         widths: One for each group.
         uncounted: Layers whose MACs are not known, and are left out.
+        whole_layers: Why each layer that could not be opened stays whole.
+        stopped: What ended a search, or undid a step, in sentences.
     """
 
     model_name: str
+    asked: str
     method: str
     before: Figures
     after: Figures
     batch_size: int
-    metric_name: str | None
-    agreements: tuple[Agreement, ...]
+    judgement: Judgement
     fitted: int
-    held_out: int
     widths: tuple[Width, ...]
     uncounted: tuple[str, ...]
     runtime: str = "keras"
+    whole_layers: tuple[str, ...] = ()
+    stopped: tuple[str, ...] = ()
+
+    @property
+    def agreements(self) -> tuple[Agreement, ...]:
+        """Each output's agreement with the full model, on held-out examples."""
+        return self.judgement.agreements
+
+    @property
+    def held_out(self) -> int:
+        """The number of those examples."""
+        return self.judgement.held_out
+
+    @property
+    def metric_name(self) -> str | None:
+        """The first output's metric, if there was validation data."""
+        return next((change.name for change in self.judgement.changes), None)
+
+    def judged_anew(
+        self, judgement: Judgement, step: str, stopped: str | None
+    ) -> "Report":
+        """The report after a further `step`, which changed only the weights."""
+        before, after = judgement.first_metric
+        return dataclasses.replace(
+            self,
+            method=f"{self.method}, {step}",
+            before=self.before._replace(metric=before),
+            after=self.after._replace(metric=after),
+            judgement=judgement,
+            stopped=(*self.stopped, stopped) if stopped else self.stopped,
+        )
+
+    def verdict(self) -> list[tuple[str, str]]:
+        """What was asked, reached and lost, and what stopped a search, by title."""
+        before, after, judgement = self.before, self.after, self.judgement
+        reached = (
+            f"{after.macs / (before.macs or 1):.1%} of the MACs and "
+            f"{after.params / (before.params or 1):.1%} of the parameters, at "
+            f"{before.latency_ms / after.latency_ms:.2f} times the speed."
+        )
+        lost = [
+            *(
+                f"On {judgement.validated:,} validation examples, {x}."
+                for x in judgement.changes
+            ),
+            *(f"On {self.held_out:,} held-out examples, {x}." for x in self.agreements),
+        ]
+        if any(agreement.is_damaged for agreement in self.agreements):
+            lost.append(
+                "That is a large change. Check it on your task before you use this "
+                "model; keeping more, or fine-tuning, will lessen it."
+            )
+        return [
+            ("Asked", f"{self.asked}."),
+            ("Reached", reached),
+            *(("Lost", sentence) for sentence in lost),
+            *(("Stopped", sentence) for sentence in self.stopped),
+        ]
 
     def comparison(self) -> dict[str, tuple[float, float]]:
         """Each figure that was measured, by its title: before and after."""
@@ -100,12 +140,12 @@ class Report:
         notes = [
             f"Fitted on {self.fitted:,} examples, with {self.held_out:,} held out; "
             f"{self.method}.",
-            *map(str, self.agreements),
             *(
                 f"All units of {w.name} stay: {w.locked}."
                 for w in self.widths
                 if w.locked
             ),
+            *self.whole_layers,
         ]
         if self.uncounted:
             notes.append(f"The MACs leave out: {checks.listing(self.uncounted)}.")
@@ -120,6 +160,7 @@ class Report:
     def __repr__(self) -> str:
         return "\n\n".join(
             [
+                "\n".join(f"{f'{title}:':9}{text}" for title, text in self.verdict()),
                 tables.table(("Units", *tables.RATIO_HEADERS), self.width_rows()),
                 tables.table(
                     ("", *tables.RATIO_HEADERS), tables.ratio_rows(self.comparison())

@@ -1,24 +1,24 @@
 """A loss that follows a teacher: Hinton et al. 2015, "Distilling the Knowledge"."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from unitprune import checks
-from unitprune.graph.backend import Tensor
-from unitprune.graph.signature import has_graph
-from unitprune.methods.distance import Output
+from unitprune.backend.tensors import Tensor
+from unitprune.graph import groups, sequences, trace
+from unitprune.graph.network import Network
+from unitprune.graph.signature import graph_ends
+from unitprune.methods.evaluation import by_output, weighting
+from unitprune.methods.evaluation.outputs import Output
+from unitprune.methods.evaluation.task import Task, describe
 from unitprune.training import kernels
 
-_TINY = 1e-30
-
-
-def divergence(teacher: Tensor, student: Tensor, temperature: float) -> Tensor:
-    """T² · KL(teacher ‖ student) of logits [..., classes], for each position."""
-    p, q = (tf.nn.log_softmax(x / temperature) for x in (teacher, student))
-    return temperature**2 * tf.reduce_sum(tf.exp(p) * (p - q), axis=-1)
+# For an input size that a model leaves open, while its outputs are looked at.
+_PROBE_SIZE = 64
 
 
 class Distillation:
@@ -30,7 +30,6 @@ class Distillation:
         hardness: The teacher's share of the loss. Regularisers keep their weight.
         temperature: Divides the logits.
         keys: The outputs to compare, by name or index. None means all.
-        outputs: What those are. None takes them all for a classifier's.
     """
 
     def __init__(
@@ -40,24 +39,17 @@ class Distillation:
         hardness: float,
         temperature: float,
         keys: Sequence[Any] | None,
-        outputs: Sequence[Output] | None = None,
     ) -> None:
         if not isinstance(teacher, keras.Model) or teacher is model:
             raise ValueError(
                 "the teacher must be another Keras model than the one that trains, "
                 "such as a copy that is loaded from the same file."
             )
-        self._model, self._teacher, self._keys = model, teacher, keys
+        self._model, self._teacher = model, teacher
         self._hardness, self._temperature = hardness, temperature
-        self._outputs = outputs
         self._plain: Any = None
         self._used = False
-        if has_graph(model) and has_graph(teacher):
-            ends = (
-                m.outputs if isinstance(m, keras.Sequential) else m.output
-                for m in (teacher, model)
-            )
-            self._pairs(*ends)
+        self._pairs = _paired_outputs(teacher, model, keys)
 
     @property
     def is_ignored(self) -> bool:
@@ -82,8 +74,15 @@ class Distillation:
             return loss
         self._used = True
         with kernels.fastest(self._teacher):
-            pairs = self._pairs(self._teacher(x, training=False), y_pred)
-        gaps = [tf.reduce_mean(self._gap(i, *pair)) for i, pair in enumerate(pairs)]
+            references = keras.tree.flatten(self._teacher(x, training=False))
+        values = keras.tree.flatten(y_pred)
+        weights = named.get("sample_weight", more[0] if more else None)
+        gaps = [
+            tf.reduce_mean(
+                pair.distances(references, values, weights, self._temperature)
+            )
+            for pair in self._pairs
+        ]
         penalties = sum(
             tf.cast(tf.reduce_sum(each), tf.float32) for each in self._model.losses
         )
@@ -93,60 +92,80 @@ class Distillation:
         ) / tf.distribute.get_strategy().num_replicas_in_sync
         return (1 - self._hardness) * loss + self._hardness * tf.cast(extra, loss.dtype)
 
-    def _gap(self, index: int, taught: Tensor, learnt: Tensor) -> Tensor:
-        taught = tf.stop_gradient(taught)
-        if self._outputs is None:
-            logits = _logits(self._teacher, taught), _logits(self._model, learnt)
-            return divergence(*logits, self._temperature)
-        output = self._outputs[index]
-        p, q = map(output.scores, (taught, learnt))
-        if output.kind == "regression":
-            return tf.square(p - q) / 2
-        if output.kind == "sigmoid":
-            p, q = _two_classes(p), _two_classes(q)
-        return divergence(p, q, self._temperature)
 
-    def _pairs(self, teacher: Any, student: Any) -> list[tuple[Tensor, Tensor]]:
-        sides = [keras.tree.flatten(side) for side in (teacher, student)]
-        # Recipes name a model's only output as they please.
-        if self._keys and max(map(len, sides)) > 1:
-            sides = [
-                [_pick(model, outputs, key) for key in self._keys]
-                for model, outputs in ((self._teacher, teacher), (self._model, student))
-            ]
-        taught, learnt = ([tuple(x.shape[1:]) for x in side] for side in sides)
-        if [shape[-1:] for shape in taught] != [shape[-1:] for shape in learnt]:
-            raise ValueError(
-                f"the teacher's outputs have shapes {taught}, and the model's {learnt}."
-            )
-        return list(zip(*sides, strict=True))
+@dataclasses.dataclass(frozen=True)
+class _Pair:
+    """An output of the teacher and one of the student, each with its flat index."""
+
+    teacher: tuple[int, Output]
+    student: tuple[int, Output]
+    student_network: Network
+
+    def distances(
+        self,
+        references: Sequence[Tensor],
+        values: Sequence[Tensor],
+        weights: Any,
+        temperature: float,
+    ) -> Tensor:
+        """Each example's distance. Either side may hold logits or probabilities."""
+        (theirs, teacher), (ours, student) = self.teacher, self.student
+        reference, own = tf.stop_gradient(references[theirs]), values[ours]
+        common = Output(student.name, _common_kind(teacher, student, own.shape[-1]))
+        p, q = (
+            output.scores(x) if output.classifies else x
+            for output, x in ((teacher, reference), (student, own))
+        )
+        network = self.student_network
+        mask = sequences.mask_of(own) if student.tensor in network.masked else None
+        weights = by_output.spread(network, weights, "sample weights")[ours]
+        return weighting.example_means(
+            common.distance(p, q, temperature), mask, weights
+        )
 
 
-def _pick(model: keras.Model, outputs: Any, key: Any) -> Tensor:
-    flat = keras.tree.flatten(outputs)
-    named = (
-        dict(outputs)
-        if isinstance(outputs, Mapping)
-        else dict(zip(getattr(model, "output_names", ()), flat, strict=False))
+def _common_kind(teacher: Output, student: Output, width: int) -> str:
+    """What both are compared as. With no evidence, the recipe's word says logits."""
+    known = student if student.kind != "unknown" else teacher
+    if known.kind == "regression" and not teacher.classifies:
+        return "regression"
+    is_binary = known.is_binary or teacher.is_binary or width == 1
+    return "binary_logits" if is_binary else "logits"
+
+
+def _paired_outputs(
+    teacher: keras.Model, student: keras.Model, keys: Sequence[Any] | None
+) -> list[_Pair]:
+    tasks = [_described(model) for model in (teacher, student)]
+    sides = [list(enumerate(task.outputs)) for task in tasks]
+    # Recipes name a model's only output as they please.
+    if keys and max(map(len, sides)) > 1:
+        sides = [[_pick(side, key) for key in keys] for side in sides]
+    theirs, ours = (
+        [task.network.specs[output.tensor].shape[1:] for _, output in side]
+        for task, side in zip(tasks, sides, strict=True)
     )
-    known = {**dict(enumerate(flat)), **named}
+    if [shape[-1:] for shape in theirs] != [shape[-1:] for shape in ours]:
+        raise ValueError(
+            f"the teacher's outputs have shapes {theirs}, and the model's {ours}."
+        )
+    pairs = (_Pair(a, b, tasks[1].network) for a, b in zip(*sides, strict=True))
+    return [pair for pair in pairs if pair.student[1].kind != "discrete"]
+
+
+def _described(model: keras.Model) -> Task:
+    """A model's task, from its graph and its loss: a recipe comes with no data."""
+    shapes = [
+        tuple(size or _PROBE_SIZE for size in x.shape[1:])
+        for x in keras.tree.flatten(graph_ends(model)[0])
+    ]
+    return describe(groups.find_groups(trace.trace_at(model, shapes)), None)
+
+
+def _pick(outputs: list[tuple[int, Output]], key: Any) -> tuple[int, Output]:
+    named = {output.name: (index, output) for index, output in outputs}
+    known: dict[Any, tuple[int, Output]] = dict(enumerate(outputs))
+    known.update(named)
     if key not in known:
         raise ValueError(checks.unknown("output", key, named))
     return known[key]
-
-
-def _two_classes(logit: Tensor) -> Tensor:
-    return tf.stack([tf.zeros_like(logit), logit], axis=-1)
-
-
-def _logits(model: keras.Model, output: Tensor) -> Tensor:
-    """Logits [..., classes], also of a model that ends in a softmax or a sigmoid."""
-    x = tf.cast(output, tf.float32)
-    last = getattr(model.layers[-1], "activation", None)
-    if last is keras.activations.sigmoid and len(getattr(model, "outputs", [x])) == 1:
-        return tf.math.log(tf.stack([1 - x, x], axis=-1) + _TINY)
-    if x.shape[-1] == 1:
-        return _two_classes(x)
-    sums_to_one = tf.reduce_all(tf.abs(tf.reduce_sum(x, axis=-1) - 1) < 2e-2)
-    is_softmax = sums_to_one & (tf.reduce_min(x) >= 0)
-    return tf.where(is_softmax, tf.math.log(tf.where(is_softmax, x + _TINY, 1.0)), x)

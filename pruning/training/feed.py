@@ -1,7 +1,6 @@
 """Users' data, in any form that Keras takes, as training batches for the loop."""
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -9,29 +8,31 @@ import numpy as np
 import tensorflow as tf
 
 from unitprune.graph.examples import Chunk, Examples
+from unitprune.graph.sampling import Seen
 from unitprune.graph.signature import graph_ends
-from unitprune.methods.objective import Objective
+from unitprune.methods.evaluation.task import Targets
+
+# A dataset is shuffled within blocks of this size. Sorted batches would give batch
+# norm wrong statistics.
+_BLOCK_BYTES = 128 * 2**20
 
 
-def require_end(data: Any, steps: int | None) -> None:
+def require_end(examples: Examples, is_generator: bool, steps: int | None) -> None:
     """Refuses data that may never end, unless an epoch's length is given."""
-    endless = (
-        isinstance(data, tf.data.Dataset)
-        and data.cardinality() == tf.data.INFINITE_CARDINALITY
-    )
-    if steps is None and (endless or isinstance(data, Iterator)):
+    if steps is None and (is_generator or examples.is_endless):
         raise ValueError("The data may have no end, so pass `steps_per_epoch`.")
 
 
 class Batches:
-    """Arrays are shuffled anew for each epoch. A dataset is read in its own order.
+    """Training batches, shuffled anew for each epoch.
 
     Args:
         model: The model.
         data: As for `Examples`.
-        objective: Checks the labels. None leaves them out.
+        targets: Gives a chunk's labels and weights, checked.
         size: The batch size.
         steps: The batches in an epoch, if not those of one pass.
+        held_out: Examples to leave out.
 
     Attributes:
         steps: The batches in an epoch.
@@ -41,21 +42,26 @@ class Batches:
         self,
         model: keras.Model,
         data: Any,
-        objective: Objective | None,
+        targets: Callable[[Chunk], Targets],
         size: int,
         steps: int | None = None,
+        held_out: Seen | None = None,
     ) -> None:
-        self._examples, self._objective = Examples(model, data), objective
-        self._layout = graph_ends(model)[0]
-        self._size = size if steps else min(size, self._examples.size())
-        self.steps = steps or self._examples.size() // self._size
+        self._examples, self._targets = Examples(model, data), targets
+        self._layout, self._held_out = graph_ends(model)[0], held_out
+        left_out = 0 if held_out is None else len(held_out.keys)
+        count = steps * size if steps else self._examples.size() - left_out
+        self._size = min(size, count)
+        self.steps = count // self._size
+        first = self._examples.first(1)
+        fitting = _BLOCK_BYTES // sum(x.nbytes for x in first.inputs)
+        self._block_size = max(self._size, min(fitting, count + left_out))
         self._signature = tf.nest.map_structure(
-            lambda x: tf.TensorSpec((None, *x.shape[1:]), x.dtype),
-            self._pair(self._examples.first(1)),
+            lambda x: tf.TensorSpec((None, *x.shape[1:]), _dtype(x)), self._pair(first)
         )
 
     def dataset(self, seed: int) -> tf.data.Dataset:
-        """Endless `(x, y)` batches."""
+        """Endless batches of inputs and `Targets`."""
         return tf.data.Dataset.from_generator(
             lambda: map(self._pair, self._chunks(np.random.default_rng(seed))),
             output_signature=self._signature,
@@ -63,21 +69,31 @@ class Batches:
 
     def _chunks(self, rng: np.random.Generator) -> Iterator[Chunk]:
         examples = self._examples
-        whole, *more = itertools.islice(examples.batches(), 2)
-        while more:
-            # A few examples at the end would make a poor batch for batch norm.
-            for number, chunk in enumerate(examples.chunks(self._size)):
-                if 2 * chunk.size > self._size or not number:
-                    yield chunk
         while True:
-            order, size = rng.permutation(whole.size), min(self._size, whole.size)
-            for rows in order[: whole.size // size * size].reshape(-1, size):
-                yield examples.cast(whole.take(np.sort(rows)))
+            is_first = True
+            blocks = examples.endless_chunks(self._block_size)
+            for block in examples.batches() if examples.is_one_batch else blocks:
+                order = rng.permutation(self._trained_rows(block))
+                for start in range(0, len(order), self._size):
+                    rows = np.sort(order[start : start + self._size])
+                    # A few examples at the end would make a poor batch for batch norm.
+                    if is_first or 2 * len(rows) > self._size:
+                        yield examples.cast(block.take(rows))
+                    is_first = False
 
-    def _pair(self, chunk: Chunk) -> tuple[Any, Any]:
-        x = keras.tree.lists_to_tuples(
-            keras.tree.pack_sequence_as(self._layout, chunk.inputs)
-        )
-        return x, () if self._objective is None else tuple(
-            self._objective.labels(chunk)
-        )
+    def _trained_rows(self, block: Chunk) -> np.ndarray:
+        """The indices of a block's examples that are not held out."""
+        if self._held_out is None:
+            return np.arange(block.size)
+        starts = range(0, block.size, self._block_size)
+        parts = (block.part(start, start + self._block_size) for start in starts)
+        is_held = [self._held_out.among(self._examples.cast(part)) for part in parts]
+        return np.flatnonzero(~np.concatenate(is_held))
+
+    def _pair(self, chunk: Chunk) -> tuple[Any, Targets]:
+        x = keras.tree.pack_sequence_as(self._layout, chunk.inputs)
+        return keras.tree.lists_to_tuples(x), self._targets(chunk)
+
+
+def _dtype(x: np.ndarray) -> Any:
+    return tf.string if x.dtype.kind in "OSU" else x.dtype

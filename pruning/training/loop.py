@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -10,8 +10,16 @@ import tensorflow as tf
 
 from unitprune import progress
 from unitprune.data.split import untuned
-from unitprune.methods.objective import Objective
+from unitprune.methods.evaluation.task import Targets, Task
 from unitprune.training import distribution, kernels, precision
+
+# From a batch's inputs, its targets and the flat outputs to each example's loss.
+Loss = Callable[[Any, Targets, Sequence[tf.Tensor]], tf.Tensor]
+
+
+def supervised(task: Task) -> Loss:
+    """The task's own loss, on the labels."""
+    return lambda x, targets, values: task.example_losses(targets, values)
 
 
 class Loop:
@@ -26,11 +34,11 @@ class Loop:
     def __init__(
         self,
         model: keras.Model,
-        objective: Objective | None,
+        loss: Loss,
         hooks: Sequence[keras.callbacks.Callback],
         mixed_precision: bool = False,
     ) -> None:
-        self._objective, self._hooks = objective, hooks
+        self._example_losses, self._hooks = loss, hooks
         self._mixed_precision = mixed_precision
         for hook in hooks:
             hook.set_model(model)
@@ -53,6 +61,7 @@ class Loop:
 
         Args:
             batches: This process's `(x, y)` batches from the optimizer's next step on.
+                `y` is `Targets`, or the labels of the first output.
             last_step: Where to stop.
             title: For the progress bar. None shows none.
         """
@@ -87,11 +96,9 @@ class Loop:
             hook.on_train_end()
 
     def _loss(self, x: Any, y: Any, y_pred: Any, **unused: Any) -> tf.Tensor:
-        loss = tf.constant(0.0)
-        if self._objective is not None:
-            loss = tf.reduce_mean(
-                self._objective.loss(*map(keras.tree.flatten, (y, y_pred)))
-            )
+        targets = y if isinstance(y, Targets) else Targets({0: y}, {})
+        each = self._example_losses(x, targets, keras.tree.flatten(y_pred))
+        loss = tf.reduce_mean(each)
         for penalty in self._model.losses:
             loss += tf.cast(tf.reduce_sum(penalty), loss.dtype)
         return loss / self._model.distribute_strategy.num_replicas_in_sync

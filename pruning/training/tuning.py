@@ -1,15 +1,21 @@
 """Fine-tunes a pruned model for a short while, with the full one as its teacher."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from unitprune.graph import parts, shrink
+from unitprune.backend.tensors import Tensor, as_array
+from unitprune.graph import backend, parts, shrink
+from unitprune.graph.examples import Chunk, Examples
+from unitprune.graph.signature import graph_ends
 from unitprune.graph.structure import Structure
-from unitprune.methods.distance import Output
-from unitprune.methods.objective import Objective
-from unitprune.training.distillation import Distillation
+from unitprune.methods.evaluation import evidence, losses, weighting
+from unitprune.methods.evaluation.task import Targets, Task, run_in_chunks
+from unitprune.training import batch_norm, kernels
 from unitprune.training.loop import Loop
 
 LEARNING_RATE = 3e-4
@@ -17,11 +23,85 @@ _TEMPERATURE, _HARDNESS = 3, 0.9
 _WARM_UP = 0.05
 
 
+class DistillationLoss:
+    """Each example's distance from the teacher, with a share of its labels' loss.
+
+    Args:
+        task: The teacher's task.
+        labelled: Some examples, if their labels are to count. They set the scale of
+            a regression's loss, which is in the labels' own units.
+    """
+
+    def __init__(self, task: Task, labelled: Chunk | None = None) -> None:
+        self.task = task if labelled is None else _with_even_losses(task, labelled)
+        self._uses_labels = labelled is not None
+        self._outputs = [output.source or output for output in task.outputs]
+
+    def targets(self, chunk: Chunk) -> Targets:
+        """A chunk's sample weights, and its labels if they count."""
+        labels = self.task.targets(chunk).labels if self._uses_labels else {}
+        return Targets(labels, self.task.weights(chunk))
+
+    def __call__(self, x: Any, targets: Targets, values: Sequence[Tensor]) -> Tensor:
+        """The loss of each example. For a discrete output, `values` has its scores."""
+        network, inputs = self.task.network, keras.tree.flatten(x)
+        with kernels.fastest(network.model):
+            wanted = [output.tensor for output in self._outputs]
+            references = network.run(network.feed(inputs), wanted)
+        distances = [
+            weighting.example_means(
+                output.distance(tf.stop_gradient(old), new, _TEMPERATURE),
+                network.unpadded(output.tensor, old, inputs),
+                targets.weights.get(index),
+            )
+            for index, (output, old, new) in enumerate(
+                zip(self._outputs, references, values, strict=True)
+            )
+            if output.kind != "discrete"
+        ]
+        distance = tf.add_n(distances) / len(distances)
+        if not self._uses_labels:
+            return distance
+        own = tf.cast(self.task.example_losses(targets, values), distance.dtype)
+        return _HARDNESS * distance + (1 - _HARDNESS) * own
+
+    def on(self, student: Structure, data: Chunk) -> np.ndarray:
+        """A student's loss for each of some examples, in inference mode."""
+        network = student.network
+        tensors = [evidence.scores_behind(student, t) or t for t in network.outputs]
+
+        def example_losses(batch: Any) -> Tensor:
+            inputs, targets = batch
+            return self(inputs, targets, network.run(network.feed(inputs), tensors))
+
+        run = backend.compiled(example_losses)
+        chunks = Examples(student.model, data).chunks(self.task.network.chunk_size())
+        found = [run((chunk.inputs, self.targets(chunk))) for chunk in chunks]
+        return np.concatenate(list(map(as_array, found)))
+
+
+def _with_even_losses(task: Task, chunk: Chunk) -> Task:
+    """Divides each regression's loss by what it is for other examples' predictions."""
+    targets, compiled = task.targets(chunk), list(task.compiled)
+    for index, labels in targets.labels.items():
+        output, loss = task.outputs[index], task.losses[index]
+        if output.kind == "discrete":
+            compiled[index] = dataclasses.replace(compiled[index], loss=None)
+        elif loss is not None and not output.classifies:
+            (values,) = run_in_chunks(task.network, chunk, [output.tensor])
+            others = np.random.default_rng(0).permutation(values)
+            each = losses.example_losses(loss, labels, others, None, None)
+            if (scale := float(as_array(each).mean())) > 0:
+                weight = compiled[index].loss_weight / scale
+                compiled[index] = dataclasses.replace(
+                    compiled[index], loss_weight=weight
+                )
+    return dataclasses.replace(task, compiled=compiled)
+
+
 def distil(
     student: Structure,
-    teacher: keras.Model,
-    outputs: Sequence[Output],
-    objective: Objective | None,
+    loss: DistillationLoss,
     batches: tf.data.Dataset,
     steps: int,
     learning_rate: float = LEARNING_RATE,
@@ -31,28 +111,47 @@ def distil(
 
     Args:
         student: The pruned model. It is left untouched.
-        teacher: The full model.
-        outputs: What their outputs are.
-        objective: The loss on the labels, or None if there are none.
-        batches: Endless `(x, y)` batches.
+        loss: What it minimises.
+        batches: Endless batches, as for `Loop`.
         steps: How many updates to make.
         learning_rate: The peak, after a short warm-up and before a cosine decay.
         mixed_precision: As for `Loop`.
     """
     copy = shrink.copy(student)
-    model, warm = copy.model, max(1, round(_WARM_UP * steps))
+    model, warm = _with_scores(copy), max(1, round(_WARM_UP * steps))
     rate = keras.optimizers.schedules.CosineDecay(
         0.0, max(1, steps - warm), warmup_target=float(learning_rate), warmup_steps=warm
     )
-    restore = _thaw(model)
+    restore = _thaw(copy.model)
     model.compile(keras.optimizers.Adam(rate), jit_compile=False)
     model.optimizer.build(model.trainable_weights)
-    loop = Loop(model, objective, [], mixed_precision)
-    hardness = 1 if objective is None else _HARDNESS
-    Distillation(model, teacher, hardness, _TEMPERATURE, None, outputs).enable(True)
-    loop.run(batches, steps, "fine-tuning")
+    Loop(model, loss, [], mixed_precision).run(batches, steps, "fine-tuning")
+    batch_norm.Statistics(copy.network, lambda: batches, steps).fit()
     restore()
     return shrink.copy(copy)
+
+
+def _with_scores(structure: Structure) -> keras.Model:
+    """The model, with the scores behind each discrete output in that one's place."""
+    network, model = structure.network, structure.model
+    scores = [evidence.scores_behind(structure, t) or t for t in network.outputs]
+    if scores == list(network.outputs):
+        return model
+    inputs, outputs = graph_ends(model)
+    outputs = keras.tree.flatten(outputs)
+    for index, tensor in enumerate(scores):
+        maker = network.makers[tensor]
+        if tensor in network.outputs:
+            outputs[index] = outputs[network.outputs.index(tensor)]
+        elif maker.scope or network.is_shared(maker):
+            raise ValueError(
+                f"Cannot fine-tune: an output is a discrete choice made from "
+                f"{maker.path!r}, which is nested or shared. Prune and fine-tune the "
+                "model without that choice, and add it afterwards."
+            )
+        else:
+            outputs[index] = maker.layer.output
+    return keras.Model(inputs, outputs)
 
 
 def _thaw(model: keras.Model) -> Callable[[], None]:

@@ -105,3 +105,18 @@ def test_a_tensor_with_no_batch_axis_is_not_cut_into_batches():
     (outputs,) = trace.trace(model).predict([X[:5]])
 
     np.testing.assert_allclose(outputs, in_turn(model, X[:5]), atol=1e-5)
+
+
+def test_prune_refits_a_stateful_model_and_leaves_its_states():
+    model = stateful(1, layers.GRU(4, stateful=True))
+    kernel, before = model.get_layer("before").kernel, states(model)
+    kernel.assign(np.tile(kernel.numpy()[:, :4], 2))
+
+    result = unitprune.prune(model, X, keep_units=0.5, round_to=1)
+
+    np.testing.assert_array_equal([states(model), states(result.model)], [before] * 2)
+    assert result.report.batch_size == 1
+    expected = in_turn(model, X[:12])
+    assert np.std(in_turn(result.model, X[:12]) - expected) < 0.1 * expected.std()
+    with pytest.raises(ValueError, match="takes only batches of 1"):
+        unitprune.prune(model, X, keep_units=0.5, batch_size=32)

@@ -121,3 +121,13 @@ def test_a_trainer_without_a_call_names_the_models_inside_it():
 
     with pytest.raises(ValueError, match=r"has no `call`.*inside it: .?encoder"):
         unitprune.analyze(trainer)
+
+
+def test_prune_leaves_the_seeds_of_the_users_model():
+    model = vae("own generator")
+    state = model.get_layer("sampling").seeds.state
+    before = state.numpy()
+
+    unitprune.prune(model, X, keep_units=0.5)
+
+    np.testing.assert_array_equal(state.numpy(), before)

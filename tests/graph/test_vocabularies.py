@@ -144,3 +144,18 @@ def test_a_tensors_shape_follows_the_longest_text():
     (embedded,) = network.find(model.layers[2].name).outputs
 
     assert network.shape(embedded, [np.array(["a cat sat", "a"], object)]) == (2, 3, 4)
+
+
+def test_prune_takes_texts_that_are_longer_than_the_first():
+    vectorizer = layers.TextVectorization(vocabulary=list(WORDS))
+    inputs = keras.Input((), dtype="string")
+    table = layers.Embedding(12, 8)
+    x = layers.Conv1D(1, 2)(table(vectorizer(inputs)))
+    model = keras.Model(inputs, layers.GlobalMaxPooling1D()(x))
+    table.embeddings.assign(np.tile(RNG.normal(size=(12, 4)), 2))
+    texts = tf.concat([TEXTS, TEXTS, TEXTS, [" ".join(WORDS) + " cat"] * 2], 0)
+
+    small = unitprune.prune(model, texts, keep_units=0.5).model
+
+    expected = zoo.predict(model, texts)
+    assert np.std(zoo.predict(small, texts) - expected) < 0.05 * expected.std()

@@ -6,7 +6,9 @@ from unitprune.methods import blas
 
 def threads():
     pools = threadpoolctl.threadpool_info()
-    return {pool["num_threads"] for pool in pools if pool["user_api"] == "blas"}
+    # OpenCV brings a BLAS that has no threads.
+    threaded = [pool for pool in pools if pool.get("threading_layer") != "disabled"]
+    return {pool["num_threads"] for pool in threaded if pool["user_api"] == "blas"}
 
 
 def test_only_small_matrices_get_one_thread_and_only_meanwhile():

@@ -110,8 +110,8 @@ def test_one_output_is_a_binary_classifier(activation):
 def test_the_compiled_loss_is_used(loss):
     model = zoo.chain((2,), zoo.dense(np.eye(2), name="a"), zoo.dense([[1], [2]]))
     data = np.array([[1, 1], [1, 1]]), np.array([5.5, 5.5])
-    with pytest.raises(ValueError, match="give another loss"):
-        pruner.get_pruning_measurements(model, data, "a")
+    model.compile("sgd", "mae")
+    assert_scores(pruner.get_pruning_measurements(model, data, "a")[0], rs=[1, 2])
     model.compile("sgd", loss)
 
     scores, _, _ = pruner.get_pruning_measurements(model, data, "a")

@@ -7,7 +7,7 @@ from unitprune import pruner
 from unitprune.graph import groups
 from unitprune.graph.network import Network
 from unitprune.methods import selection, trials
-from unitprune.methods.evaluation import Evaluator
+from unitprune.methods.evaluation.evaluator import Evaluator
 from unitprune.methods.measure import Meter
 from unitprune.methods.statistics import Statistics
 from unitprune.methods.trials import Ladder, Trials
@@ -25,7 +25,7 @@ def test_a_short_last_chunk_is_weighted_by_its_examples(monkeypatch):
     model = zoo.mlp()
     structure, examples = groups.open_model(model, zoo.batch(model))
 
-    found = Evaluator(structure, Meter(structure, examples).objective)(examples)
+    found = Evaluator(structure.network, Meter(structure, examples).task)(examples)[:2]
 
     assert found == pytest.approx(figures(model, *zoo.batch(model)), rel=1e-5)
 
@@ -49,7 +49,7 @@ def test_a_trial_equals_pruning_a_fresh_copy(name, together, monkeypatch):
             for c, k in zip(cuts, (0, 1, 3), strict=True)
         ]
 
-    runner = Trials(structure, chosen, meter.objective)
+    runner = Trials(structure, chosen, meter.task)
     ((found,),) = runner.evaluate(
         statistics, [examples], [Ladder(cuts, ["none", "mean"])]
     )
@@ -81,7 +81,7 @@ def test_a_refit_trial_equals_refitting_a_fresh_copy(name, monkeypatch):
         selection.without_lowest(structure.keep_all(), group, scores, k) for k in (0, 2)
     ]
 
-    ((found,),) = Trials(structure, [group], meter.objective).evaluate(
+    ((found,),) = Trials(structure, [group], meter.task).evaluate(
         Statistics(meter, [group], 0), [examples], [Ladder(cuts, ["refit", "none"])]
     )
 

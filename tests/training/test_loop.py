@@ -5,10 +5,10 @@ import tensorflow as tf
 
 from tests import zoo
 from unitprune.graph import groups
-from unitprune.methods.objective import Objective
+from unitprune.methods.evaluation.task import describe
 from unitprune.training import precision
 from unitprune.training.hooks import Hook
-from unitprune.training.loop import Loop
+from unitprune.training.loop import Loop, supervised
 
 
 def compiled():
@@ -26,7 +26,7 @@ def loop_for(model, hooks, mixed=False):
     data = zoo.batch(model)
     batches = tf.data.Dataset.from_tensor_slices(data).batch(5).repeat()
     return Loop(
-        model, Objective(*groups.open_model(model, data)), hooks, mixed
+        model, supervised(describe(*groups.open_model(model, data))), hooks, mixed
     ), batches
 
 

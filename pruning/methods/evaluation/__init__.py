@@ -1,0 +1,1 @@
+"""What a model's task is, and how well a model does it."""
