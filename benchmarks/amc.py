@@ -9,8 +9,10 @@ import numpy as np
 
 import unitprune
 from unitprune.amc import AmcConfig, AmcEnv, make_agent
-from unitprune.experiments import amc, subject
-from unitprune.graph import groups, trace
+from unitprune.experiments import amc
+from unitprune.experiments.common import setup
+from unitprune.graph.groups import discovery
+from unitprune.graph.tracing import tracer
 from unitprune.methods.evaluation.evaluator import Evaluator
 
 
@@ -20,7 +22,7 @@ def memory_gb() -> float:
     return pages * 4096 / 1e9
 
 
-def environment(case: subject.Subject, density: float) -> AmcEnv:
+def environment(case: setup.Setup, density: float) -> AmcEnv:
     """As `unitprune amc` makes it."""
     config = AmcConfig(
         density,
@@ -32,16 +34,16 @@ def environment(case: subject.Subject, density: float) -> AmcEnv:
     return AmcEnv(case.model, config, rewards, calibration_data=fitted)
 
 
-def accuracy(case: subject.Subject, model: object) -> str:
+def accuracy(case: setup.Setup, model: object) -> str:
     """On the whole test split."""
-    structure = groups.find_groups(trace.trace(model))
-    _, top1, _ = Evaluator(structure.network, case.meter.task)(
+    structure = discovery.find_groups(tracer.trace(model))
+    _, top1, _ = Evaluator(structure.network, case.collector.task)(
         case.examples["dataset_test"]
     )
     return f"{top1:.2%}"
 
 
-def learning(case: subject.Subject, density: float, episodes: int) -> None:
+def learning(case: setup.Setup, density: float, episodes: int) -> None:
     """The mean reward of the last 50 episodes, for three seeds."""
     env = environment(case, density)
     for seed in (8, 9, 10):
@@ -54,7 +56,7 @@ def learning(case: subject.Subject, density: float, episodes: int) -> None:
             )
 
 
-def baselines(case: subject.Subject, density: float) -> None:
+def baselines(case: setup.Setup, density: float) -> None:
     """Equal fractions, `prune()`, and an episode's time beside a validation pass."""
     start = time.perf_counter()
     env = environment(case, density)
@@ -86,7 +88,7 @@ def baselines(case: subject.Subject, density: float) -> None:
     print(f"An episode takes {np.median(ratios[1:]):.2f} validation passes.")
 
 
-def search(args: argparse.Namespace, case: subject.Subject, agent: str) -> None:
+def search(args: argparse.Namespace, case: setup.Setup, agent: str) -> None:
     """One whole search, with the memory that it holds along the way."""
     held = []
 
@@ -126,7 +128,7 @@ def main() -> None:
     parser.add_argument("--episodes", type=int, default=400)
     parser.add_argument("--outdir", type=pathlib.Path, default=tempfile.mkdtemp())
     args = parser.parse_args()
-    case = subject.prepare(None, args.model, 8, {"data_dir": args.data_dir}, None)
+    case = setup.prepare(None, args.model, 8, {"data_dir": args.data_dir}, None)
     for part in args.parts:
         if part == "learning":
             learning(case, args.density, args.episodes)

@@ -10,8 +10,8 @@ import numpy as np
 
 import unitprune
 from tests import zoo
-from unitprune.graph import costs, groups
-from unitprune.methods import runtimes
+from unitprune.graph.groups import costs, discovery
+from unitprune.methods.evaluation import timing
 
 FAMILIES = """VGG16 ResNet50 ResNet50V2 DenseNet121 InceptionV3 InceptionResNetV2
     Xception MobileNet MobileNetV2 MobileNetV3Small EfficientNetB0 EfficientNetV2B0
@@ -28,7 +28,7 @@ def application(name: str, size: int | None = None) -> keras.Model:
 
 def quarter(model: keras.Model, data: object = None) -> dict[str, list[int]]:
     """A random quarter of the units of every group that is not locked."""
-    structure, rng = groups.open_model(model, data)[0], np.random.default_rng(0)
+    structure, rng = discovery.open_model(model, data)[0], np.random.default_rng(0)
     found = {}
     for group in (group for group in structure.groups if not group.locked):
         gone = group.start + rng.permutation(group.width)[: group.width // 4]
@@ -42,7 +42,7 @@ def shrinking_share(
     model: keras.Model, small: keras.Model, data: object = None
 ) -> float:
     """The share of the MACs that lies in layers that became cheaper."""
-    wide, narrow = (groups.open_model(each, data)[0] for each in (model, small))
+    wide, narrow = (discovery.open_model(each, data)[0] for each in (model, small))
     macs = np.array(
         [
             [
@@ -96,7 +96,7 @@ def jobs(model: keras.Model) -> tuple[Callable[[], None], Callable[[], None]]:
 
 def speed(model: keras.Model) -> tuple[float, float]:
     """The median seconds of those two, in turns."""
-    return tuple(np.median(runtimes.take_turns(jobs(model), 3, 0), axis=0))
+    return tuple(np.median(timing.take_turns(jobs(model), 3, 0), axis=0))
 
 
 def chain(layers: int) -> keras.Model:

@@ -9,23 +9,24 @@ import numpy as np
 
 import unitprune
 from benchmarks.step_timer import StepTimer
-from unitprune.experiments import subject
-from unitprune.graph import planning, shrink
-from unitprune.graph.structure import Structure
-from unitprune.methods import masks, runtimes
+from unitprune.experiments.common import setup
+from unitprune.graph.groups.structure import Structure
+from unitprune.graph.surgery import planning, shrink
+from unitprune.methods import masks
+from unitprune.methods.evaluation import timing
 from unitprune.training import narrowing
 from unitprune.training.loop import Loop, supervised
 
 STEPS, ROUNDS = 8, 15
 
 
-def stepper(case: subject.Subject, structure: Structure) -> Callable[[], float]:
+def stepper(case: setup.Setup, structure: Structure) -> Callable[[], float]:
     """Times a step of our loop, with masks attached as in a schedule."""
     masks.attach(structure, (group for group in structure.groups if group.maskable))
     model, timer = structure.model, StepTimer()
     model.compile(keras.optimizers.SGD(1e-4, 0.9), jit_compile=False)
     model.optimizer.build(model.trainable_weights)
-    loop = Loop(model, supervised(case.meter.task), [timer])
+    loop = Loop(model, supervised(case.collector.task), [timer])
     batches = case.datasets.training_batches(0).take(STEPS).cache()
     list(batches)
 
@@ -36,14 +37,14 @@ def stepper(case: subject.Subject, structure: Structure) -> Callable[[], float]:
     return seconds
 
 
-def step_ratio(case: subject.Subject, keep: np.ndarray) -> float:
+def step_ratio(case: setup.Setup, keep: np.ndarray) -> float:
     """How many times as fast the narrow model's step is."""
     masked = shrink.copy(case.structure)
     masks.apply(masked, keep)
     fast = narrowing.fast_widths(masked, keep)
     sides = [stepper(case, x) for x in (masked, shrink.copy(case.structure, fast))]
     times = np.array([[seconds() for seconds in sides] for _ in range(ROUNDS + 1)])
-    return runtimes.Ratio.of(times[1:]).median
+    return timing.Ratio.of(times[1:]).median
 
 
 def main() -> None:
@@ -53,7 +54,7 @@ def main() -> None:
     parser.add_argument("data_dir")
     parser.add_argument("--epochs", type=int, default=3)
     args = parser.parse_args()
-    case = subject.prepare(None, args.model, 8, {"data_dir": args.data_dir}, None)
+    case = setup.prepare(None, args.model, 8, {"data_dir": args.data_dir}, None)
     sample, test = case.examples["subset_val"], case.examples["dataset_test"]
     result = unitprune.prune(case.model, sample, keep_macs=0.5, validation_data=test)
     even = case.structure.keep_all()

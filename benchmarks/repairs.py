@@ -14,10 +14,12 @@ from keras import layers
 
 import unitprune
 from benchmarks.oneshot_models import Case, read
-from unitprune.graph import groups, planning
-from unitprune.methods import biases, masks, repair
-from unitprune.methods.measure import Meter
-from unitprune.methods.statistics import Statistics
+from unitprune.graph.groups import discovery
+from unitprune.graph.surgery import planning
+from unitprune.methods import masks
+from unitprune.methods.repair import biases, mean
+from unitprune.methods.statistics.activations import Collector
+from unitprune.methods.statistics.unit_stats import Statistics
 
 PRETRAINED = {
     "mobilenet": ("hf://timm/mobilenetv3_small_100.lamb_in1k", "imagenet", 1000),
@@ -91,12 +93,14 @@ def trained(name: str, data: pathlib.Path) -> Case:
 
 def with_means(case: Case, plan: unitprune.Plan) -> keras.Model:
     """What `repair="mean"` gives for this plan, without analysing the model again."""
-    original, examples = groups.open_model(case.model, case.calibration)
+    original, examples = discovery.open_model(case.model, case.calibration)
     cut = original.cut_groups(planning.keep_of(original, plan))
     structure, _ = biases.with_biases(original, cut, examples)
     keep = planning.keep_of(structure, plan)
-    statistics = Statistics(Meter(structure, examples), structure.cut_groups(keep), 0)
-    repair.in_place(structure, statistics.repair("mean", keep), keep)
+    statistics = Statistics(
+        Collector(structure, examples), structure.cut_groups(keep), 0
+    )
+    mean.in_place(structure, statistics.repair("mean", keep), keep)
     masks.apply(structure, keep)
     return unitprune.remove_masked(structure.model, examples)
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import unitprune
 from benchmarks import oneshot_models, processes
-from unitprune.methods import runtimes
+from unitprune.methods.evaluation import timing
 
 BATCH = 32
 
@@ -22,7 +22,7 @@ def retime(paths: list[str]) -> None:
     shape = [size or 224 for size in models[0].input_shape[1:]]
     x = tf.random.normal((BATCH, *shape))
     runners = [lambda run=tf.function(model): run(x).numpy() for model in models]  # noqa: B008
-    times = runtimes.take_turns(runners, 20, 5)[1:]
+    times = timing.take_turns(runners, 20, 5)[1:]
     print(*np.median(times[:, :1] / times[:, 1:], axis=0))
 
 

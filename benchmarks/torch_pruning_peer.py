@@ -7,9 +7,9 @@ import torch
 import torch_pruning
 from torch.nn import functional
 
-from unitprune.graph import groups
-from unitprune.graph.steps import Node
-from unitprune.graph.structure import Structure
+from unitprune.graph.execution.nodes import Node
+from unitprune.graph.groups import discovery
+from unitprune.graph.groups.structure import Structure
 
 _BATCH = 50
 _TAYLOR_EXAMPLES = 250
@@ -116,7 +116,7 @@ def prune(
         The network, and the share of the MACs that it has.
     """
     criterion, ranking, residual = setting
-    structure, _ = groups.open_model(model, images[:1])
+    structure, _ = discovery.open_model(model, images[:1])
     full, example = Mirror(structure), torch.from_numpy(images[:1])
     np.testing.assert_allclose(predict(full, images[:2]), model(images[:2]), atol=1e-2)
     if criterion == "taylor":

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from unitprune.graph.signature import graph_ends
+from unitprune.inputs.signature import graph_ends
 
 _INPUTS = ("x", "images", "inputs", "data", "features", "arr_0")
 _LABELS = ("y", "labels", "targets", "arr_1")

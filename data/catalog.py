@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from unitprune import files, hush
 from unitprune.data import split as splits
+from unitprune.utils import files, log_filters
 
 # Hashing all of ImageNet would take longer than many runs.
 _RECORDS_IN_FINGERPRINT = 256
@@ -54,7 +54,7 @@ def open_tfds(
 def _is_readable(builder: Any) -> bool:
     """Under `tfds.testing.mock_data`, a dataset is readable and yet not prepared."""
     try:
-        with hush.hushed(_FALSE_ALARM):
+        with log_filters.hushed(_FALSE_ALARM):
             builder.as_dataset(split="train")
     except (AssertionError, OSError, ValueError):
         return False
@@ -149,7 +149,7 @@ class _Reader:
         )
 
     def _read(self, split: str) -> tf.data.Dataset:
-        with hush.hushed(_FALSE_ALARM):
+        with log_filters.hushed(_FALSE_ALARM):
             examples = self._builder.as_dataset(split=split, **self._options)
         return examples.map(lambda example: (example["image"], example["label"]))
 

@@ -12,12 +12,12 @@ import gin
 import numpy as np
 import tensorflow as tf
 
-from unitprune import checks, files
 from unitprune.data import scaling as scalings
 from unitprune.data.geometry import Geometry
 from unitprune.data.sources import Source, find_source
 from unitprune.data.split import Split, Splits, untuned
-from unitprune.graph.team import ALONE, Team
+from unitprune.utils import checks, files
+from unitprune.utils.workers import ALONE, Workers
 
 _NAMES = ("dataset_train", "dataset_test", "subset_val", "subset_test", "subset_val2")
 _STREAMED_BATCH_BYTES = 16 * 2**20
@@ -100,13 +100,15 @@ class Datasets(Sequence[tf.data.Dataset]):
         """The number of training batches in an epoch, a short last one included."""
         return math.ceil(self.parts["dataset_train"].count / self.sampling.batch_size)
 
-    def training_batches(self, first_step: int, team: Team = ALONE) -> tf.data.Dataset:
+    def training_batches(
+        self, first_step: int, workers: Workers = ALONE
+    ) -> tf.data.Dataset:
         """Endless training batches, each a function of the seed and its step.
 
-        In a team, a process decodes and gets only its own rows of each.
+        In a workers, a process decodes and gets only its own rows of each.
         """
         epoch, skipped = divmod(first_step, self.steps_per_epoch)
-        return self._augmented(tf.data.Dataset.counter(epoch), skipped, team)
+        return self._augmented(tf.data.Dataset.counter(epoch), skipped, workers)
 
     def streamed(self, name: str) -> tf.data.Dataset:
         """One of the four fixed datasets, in batches that take little memory."""
@@ -151,9 +153,9 @@ class Datasets(Sequence[tf.data.Dataset]):
 
     @_unconverted
     def _augmented(
-        self, epochs: tf.data.Dataset, skipped: int, team: Team = ALONE
+        self, epochs: tf.data.Dataset, skipped: int, workers: Workers = ALONE
     ) -> tf.data.Dataset:
-        rows = slice(team.index, None, team.size)
+        rows = slice(workers.index, None, workers.size)
         sampling, part = self.sampling, self.parts["dataset_train"]
         records, buffer = self._train_records, min(sampling.shuffle_size, part.count)
 

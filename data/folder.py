@@ -11,9 +11,9 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-from unitprune import checks, files, progress
 from unitprune.data import photos
 from unitprune.data import split as splits
+from unitprune.utils import checks, files, progress
 
 _TEST_NAMES = ("test", "val", "valid", "validation")
 _LITTER = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")

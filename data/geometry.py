@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from unitprune import checks
+from unitprune.utils import checks
 
 # Up to this size, a crop of a small part would leave too little to learn from.
 _LARGEST_SHIFTED_SIZE = 64

@@ -10,13 +10,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from unitprune import checks
 from unitprune.data import arrays, folder, photos
 from unitprune.data.datasets import DatasetInfo, get_datasets
 from unitprune.data.geometry import Geometry
 from unitprune.data.scaling import find_scaling
 from unitprune.data.sources import SOURCES, find_source
-from unitprune.graph.signature import graph_ends
+from unitprune.inputs.signature import graph_ends
+from unitprune.utils import checks
 
 _USUAL_COUNT = 1024
 _BATCH = 32

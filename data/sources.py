@@ -4,10 +4,10 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
-from unitprune import checks
 from unitprune.data import catalog, digits, folder
 from unitprune.data.geometry import Geometry
 from unitprune.data.split import Splits
+from unitprune.utils import checks
 
 
 class UnknownDatasetError(ValueError, AssertionError):

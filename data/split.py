@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from unitprune import checks, files
+from unitprune.utils import checks, files
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import gin
 import keras
 
-from unitprune import checks
+from unitprune.utils import checks
 
 Arch = Sequence[Sequence[Any]]
 

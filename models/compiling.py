@@ -10,8 +10,8 @@ from typing import Any
 
 import keras
 
-from unitprune import checks
 from unitprune.models.keras2_config import Config, registered
+from unitprune.utils import checks
 
 # Keras chooses what these mean from the shapes of the labels and the outputs.
 _BY_SHAPE = ("accuracy", "acc", "crossentropy", "ce")

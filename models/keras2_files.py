@@ -18,8 +18,8 @@ import tensorflow as tf
 from google.protobuf import empty_pb2, unknown_fields
 from tensorflow.core.protobuf import saved_model_pb2, trackable_object_graph_pb2
 
-from unitprune import files
 from unitprune.models.keras2_config import Builder, Config, keras_3_name, parse
+from unitprune.utils import files
 
 # Fields of Keras 2's message SavedObject, whose definition is not installed.
 _NODE_PATH, _METADATA = 3, 5

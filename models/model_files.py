@@ -16,9 +16,9 @@ import keras
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from unitprune import files
 from unitprune.models import compiling, keras2_config, keras2_files
 from unitprune.models.keras2_config import Config
+from unitprune.utils import files
 
 SUFFIXES = (".keras", ".h5", ".hdf5")
 _LONGEST_CAUSE = 400

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 import gin
 import keras
 
-from unitprune import checks, data, files
+from unitprune import data
 from unitprune.data.sources import find_source
-from unitprune.graph import groups, shrink, trace
-from unitprune.graph.plan import Plan
-from unitprune.graph.signature import graph_ends, has_graph
+from unitprune.graph.groups import discovery
+from unitprune.graph.surgery import shrink
+from unitprune.graph.surgery.plan import Plan
+from unitprune.graph.tracing import tracer
+from unitprune.inputs.signature import graph_ends, has_graph
 from unitprune.methods import masks
 from unitprune.models import (
     applications,
@@ -22,6 +24,7 @@ from unitprune.models import (
     resnet,
     run_folder,
 )
+from unitprune.utils import checks, files
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,8 +87,8 @@ class Stored:
         model = self.load()
         if self.record is None or not masks.masks(model):
             return model
-        network = trace.trace_at(model, [self.record.dataset.image_shape])
-        structure = groups.find_groups(network)
+        network = tracer.trace_at(model, [self.record.dataset.image_shape])
+        structure = discovery.find_groups(network)
         return shrink.shrink(structure, masks.current(structure)).model
 
     def load(self) -> keras.Model:
@@ -187,7 +190,9 @@ def _load(
         return model
     if not has_graph(model):  # A run stores and trains a plain model.
         shape = _task(dataset or "", info)[0]
-        model = shrink.copy(groups.find_groups(trace.trace_at(model, [shape]))).model
+        model = shrink.copy(
+            discovery.find_groups(tracer.trace_at(model, [shape]))
+        ).model
     return _fitting(model, *_task(dataset or "", info))
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from unitprune import files
+from unitprune.utils import files
 
 _STATE = "checkpoint"
 _CHECKPOINT = re.compile(r"(ckpt-\d+)\.")

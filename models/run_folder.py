@@ -14,12 +14,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from unitprune import files
 from unitprune.data import DatasetInfo
-from unitprune.graph import groups, planning, trace
-from unitprune.graph.plan import Plan
+from unitprune.graph.groups import discovery
+from unitprune.graph.surgery import planning
+from unitprune.graph.surgery.plan import Plan
+from unitprune.graph.tracing import tracer
 from unitprune.methods import masks
 from unitprune.models import model_files
+from unitprune.utils import files
 
 RECORD = "run.json"
 INITIAL = "initial.keras"
@@ -199,8 +201,8 @@ def load_checkpoint(checkpoint: pathlib.Path) -> keras.Model:
     record, model = RunRecord.load(folder), model_files.load_file(folder / INITIAL)
     plan = restore(checkpoint, model)
     if plan.keep:
-        structure = groups.find_groups(
-            trace.trace_at(model, [record.dataset.image_shape])
+        structure = discovery.find_groups(
+            tracer.trace_at(model, [record.dataset.image_shape])
         )
         masks.apply(structure, planning.keep_of(structure, plan))
     return model

@@ -8,16 +8,7 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from unitprune.finetuning import finetune
-    from unitprune.graph.flow import Flow
-    from unitprune.graph.plan import Plan
-    from unitprune.graph.rules import rule
-    from unitprune.methods.masks import masks
-    from unitprune.methods.scoring import register_scorer
-    from unitprune.methods.statistics import UnitStats
-    from unitprune.oneshot import Result, prune
-    from unitprune.pruner import UnitPruner
-    from unitprune.surgery import (
+    from unitprune.analysis import (
         Analysis,
         add_biases,
         analyze,
@@ -26,6 +17,15 @@ if TYPE_CHECKING:
         remove_masked,
         remove_units,
     )
+    from unitprune.finetuning import finetune
+    from unitprune.graph.groups.flow import Flow
+    from unitprune.graph.groups.rules import rule
+    from unitprune.graph.surgery.plan import Plan
+    from unitprune.methods.masks import masks
+    from unitprune.methods.scoring.registry import register_scorer
+    from unitprune.methods.statistics.unit_stats import UnitStats
+    from unitprune.oneshot.call import Result, prune
+    from unitprune.pruner import UnitPruner
 
 __all__ = [
     "Analysis",
@@ -48,23 +48,23 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Analysis": "surgery",
-    "Flow": "graph.flow",
-    "Plan": "graph.plan",
-    "Result": "oneshot",
+    "Analysis": "analysis",
+    "Flow": "graph.groups.flow",
+    "Plan": "graph.surgery.plan",
+    "Result": "oneshot.call",
     "UnitPruner": "pruner",
-    "UnitStats": "methods.statistics",
-    "add_biases": "surgery",
-    "analyze": "surgery",
-    "apply_plan": "surgery",
+    "UnitStats": "methods.statistics.unit_stats",
+    "add_biases": "analysis",
+    "analyze": "analysis",
+    "apply_plan": "analysis",
     "finetune": "finetuning",
     "masks": "methods.masks",
-    "plan_removal": "surgery",
-    "prune": "oneshot",
-    "register_scorer": "methods.scoring",
-    "remove_masked": "surgery",
-    "remove_units": "surgery",
-    "rule": "graph.rules",
+    "plan_removal": "analysis",
+    "prune": "oneshot.call",
+    "register_scorer": "methods.scoring.registry",
+    "remove_masked": "analysis",
+    "remove_units": "analysis",
+    "rule": "graph.groups.rules",
 }
 
 

@@ -16,16 +16,19 @@ import numpy as np
 import scipy.optimize
 import tensorflow as tf
 
-from unitprune import checks, files
+from unitprune.backend import litert, sublayers
 from unitprune.backend.tensors import as_array
-from unitprune.graph import groups, litert, parts, rebuild, sampling, shrink, tolerance
-from unitprune.graph.examples import Chunk, Examples
-from unitprune.graph.signature import graph_ends, has_graph
-from unitprune.graph.structure import Structure
-from unitprune.methods import runtimes
-from unitprune.methods.evaluation import evaluator, judge, sanity
+from unitprune.graph.execution import tolerance
+from unitprune.graph.groups import discovery
+from unitprune.graph.groups.structure import Structure
+from unitprune.graph.surgery import rebuild, shrink
+from unitprune.inputs import sampling
+from unitprune.inputs.examples import Chunk, Examples
+from unitprune.inputs.signature import graph_ends, has_graph
+from unitprune.methods.evaluation import evaluator, judge, sanity, timing
 from unitprune.methods.evaluation.agreement import Agreement
-from unitprune.methods.evaluation.task import run_in_chunks
+from unitprune.methods.task.description import run_in_chunks
+from unitprune.utils import checks, files
 
 _QUANTISING_EXAMPLES, _CHECKED_EXAMPLES = 256, 32
 # int8 is judged on this many more, so that a rare class is among them.
@@ -178,7 +181,7 @@ def export(
     )
     validation = judge.open_validation(model, validation_data)
     sample = None if data is None else _sample(model, data, int8)
-    structure, _ = groups.open_model(model, sample)
+    structure, _ = discovery.open_model(model, sample)
     sample = sample or Chunk(tolerance.random_probe(structure.network), None)
     calibrating, held_out = _split(sample) if int8 else (sample, sample)
     examples = Examples(model, sample)
@@ -200,7 +203,7 @@ def export(
             more = (x for each in others for x in judge_of.agreements(each, run))
             _require_undamaged(itertools.chain(judgement.agreements, more))
         one = probe.part(0, structure.network.batch_size).inputs
-        seconds = np.median(runtimes.take_turns([lambda: run(one)], 5, 0.5))
+        seconds = np.median(timing.take_turns([lambda: run(one)], 5, 0.5))
         size = sum(
             p.stat().st_size for p in (scratch, *scratch.rglob("*")) if p.is_file()
         )
@@ -305,7 +308,9 @@ def _at_inference(structure: Structure) -> keras.Model:
     model = structure.model
     if any(node.arguments[1].get("training") for node in structure.network.nodes):
         model = rebuild.rebuild(structure, structure.keep_all(), at_inference=True)
-    calls = (inspect.signature(layer.call).parameters for _, layer in parts.walk(model))
+    calls = (
+        inspect.signature(layer.call).parameters for _, layer in sublayers.walk(model)
+    )
     if not any(
         "training" in each and each["training"].default is True for each in calls
     ):

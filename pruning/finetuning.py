@@ -7,14 +7,17 @@ from typing import Any
 import keras
 import numpy as np
 
-from unitprune import checks
-from unitprune.graph import groups, sampling, shrink, trace
-from unitprune.graph.examples import Chunk, Examples
-from unitprune.graph.structure import Structure
+from unitprune.graph.groups import discovery
+from unitprune.graph.groups.structure import Structure
+from unitprune.graph.surgery import shrink
+from unitprune.graph.tracing import tracer
+from unitprune.inputs import sampling
+from unitprune.inputs.examples import Chunk, Examples
 from unitprune.methods.evaluation import judge, sanity
-from unitprune.methods.evaluation.task import Task
-from unitprune.oneshot import Result
+from unitprune.methods.task.description import Task
+from unitprune.oneshot.call import Result
 from unitprune.training import feed, tuning
+from unitprune.utils import checks
 
 _NOT_BETTER = "Fine-tuning did not improve {}, so the model is as it was before."
 
@@ -67,7 +70,7 @@ def finetune(
     examples = Examples(result.original, data)
     feed.require_end(examples, isinstance(data, Iterator), steps_per_epoch)
     validation = judge.open_validation(result.original, validation_data)
-    full, _ = groups.open_model(result.original, examples)
+    full, _ = discovery.open_model(result.original, examples)
     most_read = steps_per_epoch and max(epochs * steps_per_epoch * batch_size, 100)
     held_out = sampling.hold_out(examples, result.origin.fitted, most_read)
     first = examples.head(batch_size)
@@ -82,7 +85,7 @@ def finetune(
     task = judge.checked_task(full, sample, validation, kinds, check_scaling)
     judge_of = judge.Judge(task, held_out, validation, metric)
     loss = tuning.DistillationLoss(task, first if _uses_labels(task, first) else None)
-    student = groups.find_groups(trace.trace_like(result.model, full.network))
+    student = discovery.find_groups(tracer.trace_like(result.model, full.network))
     held = sampling.Seen.of(held_out, result.origin.fitted.seed)
     batches = feed.Batches(
         result.model, examples, loss.targets, batch_size, steps_per_epoch, held

@@ -11,18 +11,22 @@ import gin
 import keras
 import numpy as np
 
-from unitprune import checks, surgery
-from unitprune.graph import groups, planning
-from unitprune.graph.examples import Examples
-from unitprune.graph.plan import Plan
-from unitprune.graph.structure import Group, Keep, Structure
-from unitprune.methods import biases, masks, scoring, selection
-from unitprune.methods import repair as repairs
-from unitprune.methods.layers import Layers, choose_layers
-from unitprune.methods.measure import Meter
-from unitprune.methods.scorers import norm_score, random_score
-from unitprune.methods.scoring import Scorer
-from unitprune.methods.statistics import Statistics
+from unitprune import analysis
+from unitprune.graph.groups import discovery
+from unitprune.graph.groups.structure import Group, Keep, Structure
+from unitprune.graph.surgery import planning
+from unitprune.graph.surgery.plan import Plan
+from unitprune.inputs.examples import Examples
+from unitprune.methods import masks
+from unitprune.methods.repair import biases
+from unitprune.methods.repair import mean as repairs
+from unitprune.methods.scoring import registry, selection
+from unitprune.methods.scoring.layer_choice import Layers, choose_layers
+from unitprune.methods.scoring.registry import Scorer
+from unitprune.methods.scoring.scorers import norm_score, random_score
+from unitprune.methods.statistics.activations import Collector
+from unitprune.methods.statistics.unit_stats import Statistics
+from unitprune.utils import checks
 
 __all__ = [
     "ALL_SCORING_FUNCTIONS",
@@ -69,8 +73,8 @@ class UnitPruner:
         self.model, self.pruning_method = model, pruning_method
         self.repair = repairs.repair_name(is_bp if repair is None else repair)
         self._resolve(None, None)
-        self._meter, self._seed = _meter(model, subset_val, loss, seed), seed
-        self._structure = self._meter.structure
+        self._collector, self._seed = _collector(model, subset_val, loss, seed), seed
+        self._structure = self._collector.structure
         # Now, so that a training step that is traced later obeys every later cut.
         masks.attach(self._structure, (g for g in self._structure.groups if g.maskable))
 
@@ -115,9 +119,9 @@ class UnitPruner:
         if not chosen:
             return
         biases.require_biases(structure, [] if repair == "none" else chosen)
-        statistics = Statistics(self._meter, chosen, self._seed)
+        statistics = Statistics(self._collector, chosen, self._seed)
         for group in chosen:
-            scores = scoring.score(scorer, statistics, group)
+            scores = registry.score(scorer, statistics, group)
             keep = selection.without_lowest(keep, group, scores, totals[group])
         _cut(structure, keep, statistics.repair(repair, keep))
 
@@ -154,8 +158,8 @@ class UnitPruner:
                 "its last one."
             )
         biases.require_biases(structure, [] if repair == "none" else candidates)
-        statistics = Statistics(self._meter, candidates, self._seed)
-        scores = {g: scoring.score(scorer, statistics, g) for g in statistics.groups}
+        statistics = Statistics(self._collector, candidates, self._seed)
+        scores = {g: registry.score(scorer, statistics, g) for g in statistics.groups}
         group, unit = selection.lowest_overall(keep, scores, offsets, normalized_scores)
         keep[group.start + unit] = False
         if repair == "refit":  # Only this group's covariances are needed.
@@ -166,12 +170,12 @@ class UnitPruner:
     def shrink(self) -> keras.Model:
         """A new, narrower model without the masked units, which predicts the same."""
         # Traced anew, since a subclass's `call` may read weights that have trained.
-        return surgery.remove_masked(self.model, self._meter.examples)
+        return analysis.remove_masked(self.model, self._collector.examples)
 
     def _resolve(self, method: Any, is_bp: bool | str | None) -> tuple[Scorer, str]:
         repair = self.repair if is_bp is None else repairs.repair_name(is_bp)
         method = self.pruning_method if method is None else method
-        return scoring.find_scorer(method), repair
+        return registry.find_scorer(method), repair
 
 
 def get_pruning_measurements(
@@ -188,12 +192,12 @@ def get_pruning_measurements(
         [units]. Where a group is measured at several tensors, as a residual
         stream is, the last two are [tensors, units].
     """
-    meter = _meter(model, subset_val, loss, seed)
-    layers = choose_layers(meter.structure, layers2prune)
-    statistics = Statistics(meter, list(layers.values()), seed)
+    collector = _collector(model, subset_val, loss, seed)
+    layers = choose_layers(collector.structure, layers2prune)
+    statistics = Statistics(collector, list(layers.values()), seed)
     scores = {
         method: {
-            name: scoring.score(scoring.find_scorer(method), statistics, group)
+            name: registry.score(registry.find_scorer(method), statistics, group)
             for name, group in layers.items()
         }
         for method in ALL_SCORING_FUNCTIONS
@@ -232,12 +236,12 @@ def prune_model_with_scores(
         `[scores, mask]` for each layer. A mask is 1 for the units that stay.
     """
     checks.booleans(is_bp=is_bp)
-    structure, _ = groups.open_model(model, data)
+    structure, _ = discovery.open_model(model, data)
     layers = choose_layers(structure, layers2prune)
     # The whole cut is worked out first, so that bad input leaves the model as it is.
     keep, means, result = masks.current(structure), {}, {}
     for name, group in layers.items():
-        values = scoring.checked(
+        values = registry.checked(
             _entry(scores, name, "scores"), group, keep, "`scores`"
         )
         factor, count = (
@@ -263,13 +267,13 @@ def process_layers2prune(
     The tokens are `all` (one layer of every prunable group), `firstconv`,
     `midconv`, `lastconv` and `firstdense`.
     """
-    return list(choose_layers(groups.open_model(model, data)[0], layers2prune))
+    return list(choose_layers(discovery.open_model(model, data)[0], layers2prune))
 
 
-def _meter(model: keras.Model, data: Any, loss: Any, seed: int) -> Meter:
+def _collector(model: keras.Model, data: Any, loss: Any, seed: int) -> Collector:
     checks.seed(seed)
     examples = Examples(model, data)
-    return Meter(groups.open_model(model, examples)[0], examples, loss)
+    return Collector(discovery.open_model(model, examples)[0], examples, loss)
 
 
 def _total(group: Group, factor: Any, count: Any, smallest_count: int) -> int:

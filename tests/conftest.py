@@ -33,7 +33,7 @@ def fresh_state():
 
 @pytest.fixture
 def brief_timings(monkeypatch):
-    monkeypatch.setattr("unitprune.methods.assessment._TIMING_SECONDS", 0)
+    monkeypatch.setattr("unitprune.methods.evaluation.assessment._TIMING_SECONDS", 0)
 
 
 @pytest.fixture(scope="session")

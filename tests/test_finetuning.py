@@ -7,9 +7,9 @@ import tensorflow as tf
 
 import unitprune
 from tests import tasks, zoo
-from unitprune.graph import sampling
-from unitprune.graph.examples import Chunk
-from unitprune.methods.evaluation.task import Targets
+from unitprune.inputs import sampling
+from unitprune.inputs.examples import Chunk
+from unitprune.methods.task.description import Targets
 from unitprune.training import feed
 
 pytestmark = pytest.mark.usefixtures("brief_timings")

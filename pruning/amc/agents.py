@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import scipy.stats
 
-from unitprune import checks
 from unitprune.amc.config import AGENTS, agent_name
 from unitprune.amc.env import AmcEnv, Episode
+from unitprune.utils import checks
 
 State = dict[str, np.ndarray]
 _FIELDS = ("observations", "actions", "rewards", "following", "dones")

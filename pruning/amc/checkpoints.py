@@ -5,11 +5,13 @@ import pathlib
 import keras
 import numpy as np
 
-from unitprune import files
 from unitprune.amc.env import AmcEnv
-from unitprune.graph import groups, planning, rebuild, trace
-from unitprune.graph.plan import Plan
+from unitprune.graph.groups import discovery
+from unitprune.graph.surgery import planning, rebuild
+from unitprune.graph.surgery.plan import Plan
+from unitprune.graph.tracing import tracer
 from unitprune.models import model_files, run_folder
+from unitprune.utils import files
 
 SUFFIX = ".npz"
 _VERSION = 1
@@ -37,8 +39,8 @@ def load_checkpoint(path: files.PathLike) -> tuple[keras.Model, Plan]:
         for kind in ("input/", "weight/")
     )
     full = model_files.load_file(path.parent / run_folder.INITIAL)
-    structure = groups.find_groups(
-        trace.trace_at(full, [tuple(x.tolist()) for x in shapes])
+    structure = discovery.find_groups(
+        tracer.trace_at(full, [tuple(x.tolist()) for x in shapes])
     )
     model = rebuild.rebuild(structure, planning.keep_of(structure, plan))
     model.set_weights(weights)

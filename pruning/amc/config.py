@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from unitprune import checks
 from unitprune.amc import rewards
+from unitprune.utils import checks
 
 # Each agent's name in a search, with the name of its action space.
 AGENTS = {

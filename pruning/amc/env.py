@@ -9,15 +9,15 @@ import gymnasium
 import keras
 import numpy as np
 
-from unitprune import surgery
+from unitprune import analysis
 from unitprune.amc.config import AGENTS, AmcConfig
-from unitprune.amc.course import Course
+from unitprune.amc.episode_state import EpisodeState
+from unitprune.amc.masked_model import MaskedModel
 from unitprune.amc.rewards import Performance
-from unitprune.amc.workbench import Workbench
-from unitprune.graph import groups
-from unitprune.graph.examples import Examples
-from unitprune.graph.plan import Plan
-from unitprune.methods import selection
+from unitprune.graph.groups import discovery
+from unitprune.graph.surgery.plan import Plan
+from unitprune.inputs.examples import Examples
+from unitprune.methods.scoring import selection
 from unitprune.reports import tables
 
 _PPO_LIMIT, _DISCRETE_ACTIONS, _FEATURES = 3, 10, 12
@@ -92,9 +92,9 @@ class AmcEnv(gymnasium.Env[np.ndarray, Any]):
         if train_data is None and (self._ft_epochs or config.ft_frequency):
             raise ValueError("`num_ft_epochs` and `ft_frequency` need `train_data`.")
         validation = Examples(model, validation_data)
-        original, _ = groups.open_model(model, validation)
-        self._course = Course(original, config)
-        self.workbench = Workbench(
+        original, _ = discovery.open_model(model, validation)
+        self._course = EpisodeState(original, config)
+        self.workbench = MaskedModel(
             original,
             self._course.groups,
             config,
@@ -127,7 +127,7 @@ class AmcEnv(gymnasium.Env[np.ndarray, Any]):
     def shrink(self) -> keras.Model:
         """The episode's model so far, as a new and narrower one."""
         self.workbench.cut(self._course.keep)
-        return surgery.remove_masked(
+        return analysis.remove_masked(
             self.workbench.structure.model, self.workbench.sample
         )
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import gin
 
-from unitprune import checks, hush
+from unitprune.utils import checks, log_filters
 
 
 def shipped_folder() -> pathlib.Path:
@@ -29,7 +29,7 @@ def find_config(name: str) -> pathlib.Path:
 
 
 # gin logs an error for each folder that it searches in vain.
-@hush.hushed("Path not found: ")
+@log_filters.hushed("Path not found: ")
 def parse(paths: Sequence[pathlib.Path], bindings: Iterable[str]) -> None:
     """Parses the files in order and then the bindings, and locks the config.
 

@@ -7,8 +7,8 @@ import importlib
 import os
 from typing import Any
 
-from unitprune import files
 from unitprune.cli import startup
+from unitprune.utils import files
 
 # Each command's function, in the module of the same name, and its summary.
 _EXPERIMENTS = {

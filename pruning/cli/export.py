@@ -4,8 +4,8 @@ import argparse
 import os
 from typing import Any
 
-from unitprune import files
 from unitprune.cli import model_flags, startup
+from unitprune.utils import files
 
 
 def add_commands(commands: Any) -> None:

@@ -16,7 +16,7 @@ def add_commands(commands: Any) -> None:
 
 def _run(args: argparse.Namespace) -> object:
     reader = model_flags.open_reader(args, count=8)
-    from unitprune import surgery
+    from unitprune import analysis
 
     data = reader.examples(args.data) if args.data else reader.blank()
-    return surgery.analyze(reader.model, data)
+    return analysis.analyze(reader.model, data)

@@ -5,8 +5,8 @@ import pathlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from unitprune import files
 from unitprune.cli import startup
+from unitprune.utils import files
 
 _TFDS_RECORDS = ("dataset_info.json", "features.json")
 

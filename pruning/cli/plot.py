@@ -5,7 +5,7 @@ import os
 import pathlib
 from typing import Any
 
-from unitprune import files
+from unitprune.utils import files
 
 _KINDS = {"compare": "comparison", "amc": "search"}
 

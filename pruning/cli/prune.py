@@ -4,8 +4,8 @@ import argparse
 import pathlib
 from typing import Any
 
-from unitprune import checks, files
 from unitprune.cli import model_flags
+from unitprune.utils import checks, files
 
 _BUDGETS = {
     "keep_macs": "The share of the multiply-accumulates that remains, such as 0.5.",
@@ -98,13 +98,13 @@ def _run(args: argparse.Namespace) -> str:
     reader = model_flags.open_reader(
         args, paths, count=args.max_examples, seed=args.seed
     )
-    from unitprune import oneshot
     from unitprune.models import model_files
+    from unitprune.oneshot import call
 
     given = {name: getattr(args, name) for name in (*_BUDGETS, *_OPTIONS)}
     shared = {**model_flags.validation(args, reader), "seed": args.seed}
     training = reader.training(args.data) if args.finetune_epochs else None
-    result = oneshot.prune(
+    result = call.prune(
         reader.model,
         reader.examples(args.data),
         exclude=[name.strip() for each in args.exclude for name in each.split(",")],

@@ -9,7 +9,7 @@ import platform
 import sys
 from collections.abc import Iterator, Sequence
 
-from unitprune.experiments import onednn
+from unitprune.experiments.common import onednn
 
 
 def choose_kernels(outdir: str | None = None) -> None:

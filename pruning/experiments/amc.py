@@ -12,22 +12,25 @@ from typing import Any
 
 import gin
 
-from unitprune import checks, files, progress
 from unitprune.amc import AmcConfig, AmcEnv, agents, load_checkpoint
 from unitprune.amc.rewards import Reward
-from unitprune.experiments import outdir as outdirs
-from unitprune.experiments import provenance
-from unitprune.experiments.amc_store import Store
-from unitprune.experiments.run import Outcome
-from unitprune.experiments.subject import PYTHON_ONLY, Options, Subject, prepare
-from unitprune.graph import groups, planning, shrink, trace
-from unitprune.graph.plan import Plan
-from unitprune.graph.structure import Structure
-from unitprune.methods import assessment, sequential
+from unitprune.experiments.common import outdir as outdirs
+from unitprune.experiments.common import provenance
+from unitprune.experiments.common.amc_store import Store
+from unitprune.experiments.common.run import Outcome
+from unitprune.experiments.common.setup import PYTHON_ONLY, Options, Setup, prepare
+from unitprune.graph.groups import discovery
+from unitprune.graph.groups.structure import Structure
+from unitprune.graph.surgery import planning, shrink
+from unitprune.graph.surgery.plan import Plan
+from unitprune.graph.tracing import tracer
+from unitprune.methods.evaluation import assessment
 from unitprune.methods.evaluation.evaluator import Evaluator
+from unitprune.methods.repair import layerwise_refit
 from unitprune.models import run_folder
 from unitprune.reports import amc_table, records
 from unitprune.training import tuning
+from unitprune.utils import checks, files, progress
 
 _EPISODES_PER_HEATUP = 4
 
@@ -100,15 +103,15 @@ def search_widths(
             heatup_episodes = Store.heatup_episodes(folder)
         if heatup_episodes is None:
             heatup_episodes = episodes // _EPISODES_PER_HEATUP
-        subject = prepare(dataset_name, model_dir, seed, data_options, model_options)
-        store = Store(folder, _settings(subject, config, heatup_episodes))
+        setup = prepare(dataset_name, model_dir, seed, data_options, model_options)
+        store = Store(folder, _settings(setup, config, heatup_episodes))
         if len(store.rows) > episodes:
             raise ValueError(
                 f"The search in {folder} has {len(store.rows)} episodes, so it cannot "
                 f"end at {episodes}. Lengthen it, or use another --outdir."
             )
         trains = bool(num_ft_epochs or ft_frequency)
-        env = _environment(subject, config, trains)
+        env = _environment(setup, config, trains)
         player = agents.make_agent(agent, env, heatup_episodes, seed)
         store.begin(env, player)
         outdirs.write_config(folder)
@@ -122,14 +125,14 @@ def search_widths(
         refits = (
             final_refit and config.pruning_method == "fm-reconstruction" and not trains
         )
-        return _finish(folder, subject, env, store.best, refits, finetune_epochs)
+        return _finish(folder, setup, env, store.best, refits, finetune_epochs)
 
 
-def _environment(subject: Subject, config: AmcConfig, trains: bool) -> AmcEnv:
-    datasets, examples = subject.datasets, subject.examples
+def _environment(setup: Setup, config: AmcConfig, trains: bool) -> AmcEnv:
+    datasets, examples = setup.datasets, setup.examples
     one_epoch = _Epochs(datasets) if trains else None
     return AmcEnv(
-        subject.model,
+        setup.model,
         config,
         examples["subset_val2"],
         one_epoch,
@@ -147,19 +150,19 @@ class _Epochs:
         return iter(self._batches)
 
 
-def _settings(subject: Subject, config: AmcConfig, heatup: int) -> dict[str, Any]:
+def _settings(setup: Setup, config: AmcConfig, heatup: int) -> dict[str, Any]:
     own = config.reward_fn or (config.protocol if callable(config.protocol) else None)
     return {
         **vars(config),
         "heatup_episodes": heatup,
         "the reward's code": own and provenance.code(own),
-        **subject.settings("seed", "val_size", "eval_size"),
+        **setup.settings("seed", "val_size", "eval_size"),
     }
 
 
 def _finish(
     folder: pathlib.Path,
-    subject: Subject,
+    setup: Setup,
     env: AmcEnv,
     best: amc_table.Row,
     refits: bool,
@@ -167,25 +170,25 @@ def _finish(
 ) -> Outcome:
     """Saves the best episode's model, after any refit and fine-tuning."""
     model, plan = load_checkpoint(folder / best.ckpt_name)
-    narrow = groups.find_groups(trace.trace_like(model, subject.structure.network))
-    task, datasets = subject.meter.task, subject.datasets
+    narrow = discovery.find_groups(tracer.trace_like(model, setup.structure.network))
+    task, datasets = setup.collector.task, setup.datasets
     if refits:
         other = refitted(env, plan, datasets.sampling.seed)
-        _, accuracy, _ = Evaluator(other.network, task)(subject.examples["subset_val2"])
+        _, accuracy, _ = Evaluator(other.network, task)(setup.examples["subset_val2"])
         narrow = other if 100 * accuracy >= best.top1 - 1e-6 else narrow
     if steps := epochs * datasets.steps_per_epoch:
         batches = datasets.training_batches(0)
-        labelled = subject.examples["subset_val"].first(1)
+        labelled = setup.examples["subset_val"].first(1)
         distillation = tuning.DistillationLoss(task, labelled)
         narrow = tuning.distil(narrow, distillation, batches, steps)
-    loss, top1, top5 = Evaluator(narrow.network, task)(subject.examples["dataset_test"])
+    loss, top1, top5 = Evaluator(narrow.network, task)(setup.examples["dataset_test"])
     outcome = Outcome(
         folder / run_folder.MODEL,
         steps,
         loss,
         top1,
         *assessment.sizes(narrow),
-        *assessment.sizes(subject.structure),
+        *assessment.sizes(setup.structure),
     )
     if steps:
         row = amc_table.FinalRow(
@@ -209,5 +212,5 @@ def refitted(env: AmcEnv, plan: Plan, seed: int) -> Structure:
     bench.reset()
     keep = planning.keep_of(bench.structure, plan)
     narrow = shrink.shrink(bench.structure, keep, bench.sample)
-    sequential.refit_model(bench.structure, narrow, keep, bench.sample, seed)
+    layerwise_refit.refit_model(bench.structure, narrow, keep, bench.sample, seed)
     return narrow

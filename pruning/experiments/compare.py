@@ -13,16 +13,19 @@ from typing import Any
 
 import gin
 
-from unitprune import checks, files, progress
-from unitprune.experiments import outdir as outdirs
-from unitprune.experiments import provenance
-from unitprune.experiments.subject import PYTHON_ONLY, Options, Subject, prepare
-from unitprune.methods import assessment, planner, scoring
-from unitprune.methods.budget import Budget, free_groups, read_shares
+from unitprune.experiments.common import outdir as outdirs
+from unitprune.experiments.common import provenance
+from unitprune.experiments.common.setup import PYTHON_ONLY, Options, Setup, prepare
+from unitprune.methods import planner
+from unitprune.methods.allocation.budget import Budget, read_shares
+from unitprune.methods.evaluation import assessment
 from unitprune.methods.evaluation.evaluator import Evaluator
-from unitprune.methods.repair import repair_name
+from unitprune.methods.repair.mean import repair_name
+from unitprune.methods.scoring import registry
+from unitprune.methods.scoring.layer_choice import free_groups
 from unitprune.reports import compare_table, records
 from unitprune.reports.compare_table import Row
+from unitprune.utils import checks, files, progress
 
 _VERSION = 1
 
@@ -37,7 +40,7 @@ DEFAULT_SCORERS = (
     ("rand", "uniform"),
 )
 
-Method = tuple[scoring.Scorer, str]
+Method = tuple[registry.Scorer, str]
 
 
 @gin.configurable(denylist=PYTHON_ONLY)
@@ -87,14 +90,14 @@ def compare_methods(
         store = _Store(folder)
         with progress.Progress("compare", len(cases) * len(seeds), "model") as bar:
             for seed in seeds:
-                subject = prepare(
+                setup = prepare(
                     dataset_name, model_dir, seed, data_options, model_options
                 )
-                trial = _Trial(subject, exclude, round_to, shares)
+                trial = _Trial(setup, exclude, round_to, shares)
                 store.require(trial.settings(methods))
                 outdirs.write_config(folder)
                 for (scorer, allocation), share, repair in cases:
-                    key = scoring.scorer_name(scorer), allocation, repair, share, seed
+                    key = registry.scorer_name(scorer), allocation, repair, share, seed
                     if key not in store.rows:
                         figures = trial.run(scorer, allocation, repair, share)
                         store.rows[key] = Row(*key, *figures)
@@ -110,7 +113,7 @@ def _read_scorers(entries: Sequence[Any]) -> list[Method]:
     pairs = checks.pairs("scorers", listed, "[('lamp', 'global')]")
     for _, allocation in pairs:
         planner.check_allocation(allocation)
-    found = scoring.distinct_scorers("scorers", [scorer for scorer, _ in pairs])
+    found = registry.distinct_scorers("scorers", [scorer for scorer, _ in pairs])
     return [(scorer, pair[1]) for scorer, pair in zip(found, pairs, strict=True)]
 
 
@@ -119,42 +122,40 @@ class _Trial:
 
     def __init__(
         self,
-        subject: Subject,
+        setup: Setup,
         exclude: Sequence[str],
         round_to: int | None,
         shares: list[float],
     ) -> None:
         self._options = {"exclude": exclude, "round_to": round_to}
-        self._subject = subject = subject.with_biases(
-            free_groups(subject.structure, exclude)
-        )
-        structure, examples = subject.structure, subject.examples["subset_val"]
+        self._setup = setup = setup.with_biases(free_groups(setup.structure, exclude))
+        structure, examples = setup.structure, setup.examples["subset_val"]
         groups = free_groups(structure, exclude)
         self._budget = Budget(structure, groups, "macs", round_to)
         for share in shares:
             self._budget.limit(share)
         (sample,) = examples.chunks(examples.size())
-        seed = subject.datasets.sampling.seed
+        seed = setup.datasets.sampling.seed
         self._planner = planner.Planner(
-            structure, groups, sample, subject.meter.task, seed
+            structure, groups, sample, setup.collector.task, seed
         )
 
     def settings(self, methods: list[Method]) -> dict[str, Any]:
-        settings = {**self._options, **self._subject.settings("val_size", "eval_size")}
+        settings = {**self._options, **self._setup.settings("val_size", "eval_size")}
         for scorer, _ in methods:
-            settings[f"the code of {scoring.scorer_name(scorer)}"] = provenance.code(
+            settings[f"the code of {registry.scorer_name(scorer)}"] = provenance.code(
                 scorer
             )
         return provenance.plain(settings)
 
     def run(
-        self, scorer: scoring.Scorer, allocation: str, repair: str, share: float
+        self, scorer: registry.Scorer, allocation: str, repair: str, share: float
     ) -> tuple[int, int, float, float]:
         """The pruned model's MACs, parameters, test loss and test accuracy."""
         keep = self._planner.choose(self._budget, share, scorer, allocation)
         narrow = self._planner.cut(keep, repair)
-        evaluate = Evaluator(narrow.network, self._subject.meter.task)
-        loss, accuracy, _ = evaluate(self._subject.examples["subset_test"])
+        evaluate = Evaluator(narrow.network, self._setup.collector.task)
+        loss, accuracy, _ = evaluate(self._setup.examples["subset_test"])
         return *assessment.sizes(narrow), loss, accuracy
 
 

@@ -7,13 +7,13 @@ if __name__ == "__main__":
 
 import pathlib
 
-from unitprune import files
 from unitprune.data import get_datasets
 from unitprune.experiments import eval_layer, prune_all_layers, train
 from unitprune.models import model_files, model_load
-from unitprune.oneshot import prune
+from unitprune.oneshot.call import prune
 from unitprune.pruner import ALL_SCORING_FUNCTIONS
 from unitprune.reports import plots, sweep_table
+from unitprune.utils import files
 
 _VAL_SIZE, _KEEP_MACS = 500, 0.15
 _SCHEDULE = [("conv_1", 0.5), ("conv_2", 0.75), ("dense_1", 0.5)]

@@ -15,17 +15,17 @@ import gin
 import keras
 import numpy as np
 
-from unitprune import checks, files, progress
-from unitprune.experiments import outdir as outdirs
-from unitprune.experiments import provenance, reporting
-from unitprune.experiments.subject import PYTHON_ONLY, Options, Subject, prepare
-from unitprune.experiments.sweep_store import Curve, SweepStore, pickle_name
-from unitprune.graph.structure import Group
-from unitprune.methods import scoring, selection
-from unitprune.methods.layers import Layers, choose_layers
-from unitprune.methods.statistics import Statistics
-from unitprune.methods.trials import Ladder, Trials
+from unitprune.experiments.common import outdir as outdirs
+from unitprune.experiments.common import provenance, reporting
+from unitprune.experiments.common.setup import PYTHON_ONLY, Options, Setup, prepare
+from unitprune.experiments.common.sweep_store import Curve, SweepStore, pickle_name
+from unitprune.graph.groups.structure import Group
+from unitprune.methods.scoring import registry, selection
+from unitprune.methods.scoring.layer_choice import Layers, choose_layers
+from unitprune.methods.statistics.unit_stats import Statistics
+from unitprune.methods.sweeps import CutSeries, Trials
 from unitprune.reports import sweep_table
+from unitprune.utils import checks, files, progress
 
 _EVALUATED = ("subset_val2", "subset_test")
 _HASHED_AT_ONCE = 64
@@ -43,7 +43,7 @@ class _Job:
 
     layer: str
     group: Group
-    scorer: scoring.Scorer
+    scorer: registry.Scorer
     repair: str
     name: str
     made_from: dict[str, Any]
@@ -92,9 +92,9 @@ def prune_layer_and_eval(
     with outdirs.claimed(outdir) as folder:
         store = SweepStore(folder)
         options = {**(data_options or {}), "val_size": val_size}
-        subject = prepare(dataset_name, model_dir, seed, options, model_options)
-        layers = choose_layers(subject.structure, l_name)
-        sweep = _Sweep(subject, layers, n_exps, max_pruning_fraction)
+        setup = prepare(dataset_name, model_dir, seed, options, model_options)
+        layers = choose_layers(setup.structure, l_name)
+        sweep = _Sweep(setup, layers, n_exps, max_pruning_fraction)
         jobs = sweep.jobs(methods)
         # First by what is known at once, so that most refusals need no scoring.
         for job in jobs:
@@ -109,17 +109,17 @@ def prune_layer_and_eval(
 
 class _Sweep:
     def __init__(
-        self, subject: Subject, layers: Mapping[str, Group], points: int, most: float
+        self, setup: Setup, layers: Mapping[str, Group], points: int, most: float
     ) -> None:
-        self._subject, self._layers = subject, layers
+        self._setup, self._layers = setup, layers
         self._points, self._most = points, most
-        self._sampling = subject.datasets.sampling
+        self._sampling = setup.datasets.sampling
         self._statistics = Statistics(
-            subject.meter, list(layers.values()), self._sampling.seed
+            setup.collector, list(layers.values()), self._sampling.seed
         )
-        self._scores: dict[tuple[str, scoring.Scorer], np.ndarray] = {}
+        self._scores: dict[tuple[str, registry.Scorer], np.ndarray] = {}
 
-    def jobs(self, methods: Mapping[scoring.Scorer, list[str]]) -> list[_Job]:
+    def jobs(self, methods: Mapping[registry.Scorer, list[str]]) -> list[_Job]:
         """Every curve that is asked for, by layer and then by scorer."""
         common = self._settings()
         code = {scorer: provenance.code(scorer) for scorer in methods}
@@ -130,7 +130,7 @@ class _Sweep:
                 scorer,
                 repair,
                 pickle_name(
-                    self._sampling.val_size, layer, scoring.scorer_name(scorer), repair
+                    self._sampling.val_size, layer, registry.scorer_name(scorer), repair
                 ),
                 {**common, "the scorer's code": code[scorer]},
             )
@@ -140,11 +140,11 @@ class _Sweep:
         ]
 
     def _settings(self) -> dict[str, Any]:
-        subject = self._subject
+        setup = self._setup
         arrays = (
             array
             for name in ("subset_val", *_EVALUATED)
-            for chunk in subject.examples[name].chunks(_HASHED_AT_ONCE, "reading")
+            for chunk in setup.examples[name].chunks(_HASHED_AT_ONCE, "reading")
             for array in keras.tree.flatten(tuple(chunk))
         )
         settings = {
@@ -153,7 +153,7 @@ class _Sweep:
             "seed": self._sampling.seed,
             "eval_size": self._sampling.eval_size,
             "the data": files.digest(arrays),
-            **subject.model_settings(),
+            **setup.model_settings(),
         }
         return provenance.plain(settings)
 
@@ -162,7 +162,7 @@ class _Sweep:
         for job in jobs:
             key, statistics = (job.layer, job.scorer), self._statistics
             if key not in self._scores:
-                self._scores[key] = scoring.score(job.scorer, statistics, job.group)
+                self._scores[key] = registry.score(job.scorer, statistics, job.group)
             order = selection.ranking(self._scores[key], statistics.keep[job.group.ids])
             job.made_from["the order of the scores"] = files.digest([order.tolist()])
 
@@ -171,7 +171,7 @@ class _Sweep:
         by_layer = [
             list(same) for _, same in itertools.groupby(jobs, lambda j: j.layer)
         ]
-        size = sum(self._subject.datasets.parts[name].count for name in _EVALUATED)
+        size = sum(self._setup.datasets.parts[name].count for name in _EVALUATED)
         with progress.Progress("eval_layer", size * len(by_layer), "example") as bar:
             for same in by_layer:
                 store.save(self._layer_curves(same, bar))
@@ -179,15 +179,15 @@ class _Sweep:
     def _layer_curves(
         self, jobs: list[_Job], bar: progress.Progress
     ) -> dict[str, Curve]:
-        subject, group = self._subject, jobs[0].group
+        setup, group = self._setup, jobs[0].group
         counts = sweep_counts(group.width, self._most, self._points)
         distinct = sorted(set(counts))
         by_scorer = [
             list(same) for _, same in itertools.groupby(jobs, lambda j: j.scorer)
         ]
-        results = Trials(subject.structure, [group], subject.meter.task).evaluate(
+        results = Trials(setup.structure, [group], setup.collector.task).evaluate(
             self._statistics,
-            [subject.examples[name] for name in _EVALUATED],
+            [setup.examples[name] for name in _EVALUATED],
             [self._ladder(same, distinct) for same in by_scorer],
             bar.advance,
         )
@@ -205,16 +205,16 @@ class _Sweep:
         }
 
     def _dataset(self) -> str:
-        datasets, info = self._subject.datasets, self._subject.datasets.info
+        datasets, info = self._setup.datasets, self._setup.datasets.info
         counts = [datasets.parts[f"dataset_{x}"].count for x in ("train", "test")]
         return files.digest(
             [info.name, info.image_shape, info.scaling, info.class_names, counts]
         )
 
-    def _ladder(self, jobs: list[_Job], counts: list[int]) -> Ladder:
+    def _ladder(self, jobs: list[_Job], counts: list[int]) -> CutSeries:
         group, statistics = jobs[0].group, self._statistics
         scores = self._scores[jobs[0].layer, jobs[0].scorer]
-        return Ladder(
+        return CutSeries(
             [
                 selection.without_lowest(statistics.keep, group, scores, k)
                 for k in counts
@@ -225,7 +225,7 @@ class _Sweep:
     def _point(self, job: _Job, count: int, figures: np.ndarray) -> sweep_table.Point:
         return sweep_table.Point(
             layer=job.layer,
-            method=scoring.scorer_name(job.scorer),
+            method=registry.scorer_name(job.scorer),
             repair=job.repair,
             val_size=self._sampling.val_size,
             seed=self._sampling.seed,

@@ -9,18 +9,18 @@ from collections.abc import Mapping
 
 import gin
 
-from unitprune import checks, files
-from unitprune.experiments import finetuning
-from unitprune.experiments import outdir as outdirs
-from unitprune.experiments.run import Outcome
-from unitprune.experiments.subject import PYTHON_ONLY, Options, prepare
-from unitprune.graph import costs
-from unitprune.graph.structure import Structure
+from unitprune.experiments.common import outdir as outdirs
+from unitprune.experiments.common import pruning_run
+from unitprune.experiments.common.run import Outcome
+from unitprune.experiments.common.setup import PYTHON_ONLY, Options, prepare
+from unitprune.graph.groups import costs
+from unitprune.graph.groups.structure import Structure
 from unitprune.methods import masks
-from unitprune.methods.layers import choose_layers, layers_of_kind
+from unitprune.methods.scoring.layer_choice import choose_layers, layers_of_kind
 from unitprune.pruner import UnitPruner
 from unitprune.training import distribution
 from unitprune.training.hooks import Hook, Logs
+from unitprune.utils import checks, files
 
 
 class _OneUnitAtATime(Hook):
@@ -106,7 +106,7 @@ def prune_and_finetune_model(
         model_options: Arguments of `get_model`, likewise.
         pruner_options: Arguments of `UnitPruner`, likewise.
     """
-    tuning = finetuning.Finetuning(
+    tuning = pruning_run.Finetuning(
         n_finetune,
         lr,
         momentum,
@@ -117,8 +117,8 @@ def prune_and_finetune_model(
     )
     checks.integers(1, n_units_target=n_units_target)
     checks.non_negative(flop_regularizer=flop_regularizer)
-    with outdirs.claimed(outdir, distribution.team_of(strategy)) as folder:
-        subject = prepare(
+    with outdirs.claimed(outdir, distribution.workers_of(strategy)) as folder:
+        setup = prepare(
             dataset_name,
             model_dir,
             seed,
@@ -127,17 +127,15 @@ def prune_and_finetune_model(
             "imagenet_vgg",
             strategy=strategy,
         )
-        mflops = mflops_per_unit(subject.structure)
+        mflops = mflops_per_unit(setup.structure)
         layers = list(mflops)
-        _require_units(subject.structure, layers, n_units_target)
-        subject, pruner = finetuning.make_pruner(subject, layers, pruner_options)
+        _require_units(setup.structure, layers, n_units_target)
+        setup, pruner = pruning_run.make_pruner(setup, layers, pruner_options)
         periods = tuning.periods("c_pruning_step", n_finetune, n_units_target)
         settings = {"flop_regularizer": flop_regularizer}
-        run = tuning.open_run(
-            folder, "global_prune", subject, pruner, settings, periods
-        )
+        run = tuning.open_run(folder, "global_prune", setup, pruner, settings, periods)
         baselines = {name: flop_regularizer * cost for name, cost in mflops.items()}
-        logger = run.logger(log_interval, choose_layers(subject.structure, layers))
+        logger = run.logger(log_interval, choose_layers(setup.structure, layers))
         return run.complete(
             [_OneUnitAtATime(pruner, baselines, n_finetune), logger], narrows=True
         )

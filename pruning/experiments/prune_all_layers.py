@@ -11,16 +11,16 @@ from typing import Any
 import gin
 import keras
 
-from unitprune import checks, files
-from unitprune.experiments import finetuning
-from unitprune.experiments import outdir as outdirs
-from unitprune.experiments.run import Outcome
-from unitprune.experiments.subject import PYTHON_ONLY, Options, prepare
-from unitprune.methods.layers import Layers, choose_layers
+from unitprune.experiments.common import outdir as outdirs
+from unitprune.experiments.common import pruning_run
+from unitprune.experiments.common.run import Outcome
+from unitprune.experiments.common.setup import PYTHON_ONLY, Options, prepare
+from unitprune.methods.scoring.layer_choice import Layers, choose_layers
 from unitprune.pruner import UnitPruner
 from unitprune.training import distribution
 from unitprune.training.hooks import Hook, Logs
 from unitprune.training.summaries import Logger
+from unitprune.utils import checks, files
 
 
 class _Schedule(Hook):
@@ -105,7 +105,7 @@ def prune_and_finetune_model(
         model_options: Arguments of `get_model`, likewise.
         pruner_options: Arguments of `UnitPruner`, likewise.
     """
-    tuning = finetuning.Finetuning(
+    tuning = pruning_run.Finetuning(
         n_finetune,
         lr,
         momentum,
@@ -119,8 +119,8 @@ def prune_and_finetune_model(
     pairs = checks.pairs("pruning_schedule", pruning_schedule, "[('conv_1', 0.5)]")
     for layer, fraction in pairs:
         checks.fractions(**{f"pruning_schedule fraction of {layer}": fraction})
-    with outdirs.claimed(outdir, distribution.team_of(strategy)) as folder:
-        subject = prepare(
+    with outdirs.claimed(outdir, distribution.workers_of(strategy)) as folder:
+        setup = prepare(
             dataset_name,
             model_dir,
             seed,
@@ -128,9 +128,9 @@ def prune_and_finetune_model(
             model_options,
             strategy=strategy,
         )
-        entries = [(list(choose_layers(subject.structure, x)), f) for x, f in pairs]
+        entries = [(list(choose_layers(setup.structure, x)), f) for x, f in pairs]
         periods = tuning.periods(
-            "current_epoch", subject.datasets.steps_per_epoch, epochs
+            "current_epoch", setup.datasets.steps_per_epoch, epochs
         )
         if (last := (len(entries) - 1) * n_finetune) >= periods.last_step:
             raise ValueError(
@@ -139,12 +139,12 @@ def prune_and_finetune_model(
                 "`epochs` or lower `n_finetune`."
             )
         layers = [layer for names, _ in entries for layer in names]
-        subject, pruner = finetuning.make_pruner(subject, layers, pruner_options)
+        setup, pruner = pruning_run.make_pruner(setup, layers, pruner_options)
         settings = {"pruning_schedule": pairs}
         run = tuning.open_run(
-            folder, "prune_all_layers", subject, pruner, settings, periods
+            folder, "prune_all_layers", setup, pruner, settings, periods
         )
-        logger = run.logger(log_interval, choose_layers(subject.structure, layers))
+        logger = run.logger(log_interval, choose_layers(setup.structure, layers))
         return run.complete(
             [_Schedule(pruner, entries, n_finetune, logger), logger], narrows=True
         )

@@ -11,15 +11,15 @@ from typing import Any
 import gin
 import keras
 
-from unitprune import checks, files
-from unitprune.experiments import outdir as outdirs
-from unitprune.experiments import reporting
-from unitprune.experiments.following import Following
-from unitprune.experiments.run import Outcome, Run
-from unitprune.experiments.subject import PYTHON_ONLY, Options, prepare
-from unitprune.methods.layers import Layers
+from unitprune.experiments.common import outdir as outdirs
+from unitprune.experiments.common import reporting
+from unitprune.experiments.common.recipe_run import Following
+from unitprune.experiments.common.run import Outcome, Run
+from unitprune.experiments.common.setup import PYTHON_ONLY, Options, prepare
+from unitprune.methods.scoring.layer_choice import Layers
 from unitprune.training import distribution
 from unitprune.training.checkpoints import Periods
+from unitprune.utils import checks, files
 
 _USUAL_EPOCHS = 10
 
@@ -87,24 +87,24 @@ def train_model(
     checks.booleans(mixed_precision=mixed_precision)
     checks.non_negative(lr=lr, lr_decay=lr_decay)
     checks.fractions(momentum=momentum, probe_fraction=probe_fraction)
-    with outdirs.claimed(outdir, distribution.team_of(strategy)) as folder:
-        subject = prepare(
+    with outdirs.claimed(outdir, distribution.workers_of(strategy)) as folder:
+        setup = prepare(
             dataset_name, None, seed, data_options, model_options, strategy=strategy
         )
-        subject = following.prepare(subject)
+        setup = following.prepare(setup)
         probe = (
-            reporting.Probe(subject, probe_methods, probe_layers, probe_fraction, seed)
+            reporting.Probe(setup, probe_methods, probe_layers, probe_fraction, seed)
             if probe_methods
             else None
         )
         rate = keras.optimizers.schedules.ExponentialDecay(
             float(lr), lr_drop_iter, lr_decay, staircase=True
         )
-        steps = subject.datasets.steps_per_epoch
+        steps = setup.datasets.steps_per_epoch
         run = Run(
             folder,
             "train",
-            subject,
+            setup,
             {
                 "lr": lr,
                 "lr_drop_iter": lr_drop_iter,
@@ -124,5 +124,5 @@ def train_model(
             ),
             mixed_precision,
         )
-        hooks = following.hooks(subject, folder, run.summaries)
+        hooks = following.hooks(setup, folder, run.summaries)
         return run.complete([*hooks, run.logger(log_interval, probe=probe)])

@@ -1,5 +1,5 @@
 """Pruning methods: statistics, scores, selection, repair and masks."""
 
-from unitprune.methods import scorers  # Importing the file registers them.
+from unitprune.methods.scoring import scorers
 
 __all__ = ["scorers"]

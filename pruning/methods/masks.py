@@ -7,10 +7,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from unitprune.graph import backend
-from unitprune.graph.backend import Tensor
-from unitprune.graph.structure import Group, Keep, Structure
-from unitprune.methods import optimizers
+from unitprune import backend
+from unitprune.backend import optimizer_slots
+from unitprune.backend.tensors import Tensor
+from unitprune.graph.groups.structure import Group, Keep, Structure
 
 
 class Mask(keras.constraints.Constraint):
@@ -91,9 +91,9 @@ class Mask(keras.constraints.Constraint):
         Doing this here reaches any optimizer that the model is compiled with later.
         """
         for model in self.models:
-            for optimizer in optimizers.members(getattr(model, "optimizer", None)):
+            for optimizer in optimizer_slots.members(getattr(model, "optimizer", None)):
                 if optimizer.use_ema:
-                    average = optimizers.Slots(optimizer).average(self.variable)
+                    average = optimizer_slots.Slots(optimizer).average(self.variable)
                     if average is not None:
                         average.assign(self.select(average))
 
@@ -171,7 +171,7 @@ def assign(structure: Structure, keep: Keep) -> None:
 
 def enforce(model: keras.Model, changed: Sequence[Mask]) -> None:
     """Zeroes the masked weights now, and the optimizer's state for them."""
-    slots = optimizers.Slots(model.optimizer if model.compiled else None)
+    slots = optimizer_slots.Slots(model.optimizer if model.compiled else None)
     for mask in changed:
         for variable in (mask.variable, *slots.maskable(mask.variable)):
             variable.assign(mask.select(variable))
@@ -187,7 +187,7 @@ def guard(optimizer: keras.Optimizer) -> None:
     apply_unmasked = optimizer.apply
 
     def apply_masked(grads: Any, trainable_variables: Any = None) -> Any:
-        variables = list(trainable_variables or optimizers.variables_of(optimizer))
+        variables = list(trainable_variables or optimizer_slots.variables_of(optimizer))
         found = [
             v.constraint if isinstance(v.constraint, Mask) else None for v in variables
         ]

@@ -6,29 +6,24 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from unitprune import checks, progress
-from unitprune.graph import costs, rebuild, shrink
-from unitprune.graph.examples import Chunk, Examples
-from unitprune.graph.steps import Node
-from unitprune.graph.structure import Group, Keep, Structure
-from unitprune.methods import (
-    calibration,
-    refit,
-    repair,
-    scorers,
-    scoring,
-    selection,
-    sequential,
-)
-from unitprune.methods.allocation import TOLERANCE, Allocator
-from unitprune.methods.budget import Budget
-from unitprune.methods.covariance import Covariance
-from unitprune.methods.design import Design, Folded
-from unitprune.methods.elimination import Curve
-from unitprune.methods.evaluation.task import SelfLabelled, Task
-from unitprune.methods.measure import Meter
-from unitprune.methods.speed import SpeedBudget
-from unitprune.methods.statistics import Statistics
+from unitprune.graph.execution.nodes import Node
+from unitprune.graph.groups import costs
+from unitprune.graph.groups.structure import Group, Keep, Structure
+from unitprune.graph.surgery import rebuild, shrink
+from unitprune.inputs.examples import Chunk, Examples
+from unitprune.methods.allocation import curve_scaling
+from unitprune.methods.allocation.allocator import TOLERANCE, Allocator
+from unitprune.methods.allocation.budget import Budget
+from unitprune.methods.allocation.speed import SpeedBudget
+from unitprune.methods.repair import layerwise_refit, local_refit, mean
+from unitprune.methods.scoring import registry, scorers, selection
+from unitprune.methods.scoring.obs import Curve
+from unitprune.methods.statistics.activations import Collector
+from unitprune.methods.statistics.covariance import Covariance
+from unitprune.methods.statistics.design_matrix import DesignMatrix, Folded
+from unitprune.methods.statistics.unit_stats import Statistics
+from unitprune.methods.task.description import SelfLabelled, Task
+from unitprune.utils import checks, progress
 
 ALLOCATIONS = ("measured", "uniform", "global")
 
@@ -75,9 +70,9 @@ class Planner:
         )
         most = int(max(_CHOOSING_EXAMPLES, _CHOOSING_MACS / macs))
         examples = Examples(structure.model, sample.part(spare, spare + most))
-        meter = Meter(structure, examples)
-        meter.task = task if _has_labels(task, sample) else SelfLabelled.of(task)
-        self._statistics = Statistics(meter, groups, seed)
+        collector = Collector(structure, examples)
+        collector.task = task if _has_labels(task, sample) else SelfLabelled.of(task)
+        self._statistics = Statistics(collector, groups, seed)
         self._scores = functools.cache(self._score)
         self._curves = functools.cache(self._measure)
 
@@ -85,7 +80,7 @@ class Planner:
         self,
         budget: Budget | SpeedBudget,
         share: float,
-        scorer: scoring.Scorer,
+        scorer: registry.Scorer,
         allocation: str,
     ) -> Keep:
         """The units that stay within a budget.
@@ -126,12 +121,12 @@ class Planner:
         if repair_name != "refit":
             first = self._statistics.repair(repair_name, keep)
         else:
-            first = refit.local_refit(self._head_starts, keep)
+            first = local_refit.local_refit(self._head_starts, keep)
         twins = rebuild.twin_variables(wide, narrow)
-        for variable, value in repair.new_values(wide, first, keep):
+        for variable, value in mean.new_values(wide, first, keep):
             twins[id(variable)].assign(rebuild.narrowed(wide, keep, variable, value))
         if repair_name == "refit":
-            sequential.refit_model(wide, narrow, keep, self._sample, self._seed)
+            layerwise_refit.refit_model(wide, narrow, keep, self._sample, self._seed)
         return narrow
 
     def release(self) -> None:
@@ -148,19 +143,19 @@ class Planner:
             for node in wide.consumers_of(self._groups)
             if wide.network.is_shared(node)
             or wide.linear(node).fit != "any"
-            or Folded(Design(wide, node)).places > 1
+            or Folded(DesignMatrix(wide, node)).places > 1
         ]
         return {node: self._statistics.covariances[node] for node in nodes}
 
-    def _score(self, scorer: scoring.Scorer, group: Group) -> np.ndarray:
-        return scoring.score(scorer, self._statistics, group)
+    def _score(self, scorer: registry.Scorer, group: Group) -> np.ndarray:
+        return registry.score(scorer, self._statistics, group)
 
-    def _order(self, scorer: scoring.Scorer, group: Group) -> np.ndarray:
+    def _order(self, scorer: registry.Scorer, group: Group) -> np.ndarray:
         return selection.ranking(
             self._scores(scorer, group), self._statistics.keep[group.ids]
         )
 
-    def _measure(self, scorer: scoring.Scorer) -> dict[Group, Curve]:
+    def _measure(self, scorer: registry.Scorer) -> dict[Group, Curve]:
         statistics = self._statistics
         # Its order is found together with its curve.
         own_order = inspect.unwrap(scorer) is inspect.unwrap(scorers.reconstruction)
@@ -174,15 +169,15 @@ class Planner:
                 bar.advance()
         if self._probes is None or len(curves) < 2:
             return curves
-        return calibration.calibrate(
+        return curve_scaling.calibrate(
             self._structure,
             curves,
             covariances,
-            statistics.meter.task.outputs,
+            statistics.collector.task.outputs,
             self._probes,
         )
 
-    def _by_rank(self, group: Group, scorer: scoring.Scorer, allocation: str) -> Curve:
+    def _by_rank(self, group: Group, scorer: registry.Scorer, allocation: str) -> Curve:
         """A curve whose errors say which group's next step comes first."""
         order = self._order(scorer, group)
         masked = np.flatnonzero(~self._statistics.keep[group.ids])
@@ -203,6 +198,6 @@ def _has_labels(task: Task, sample: Chunk) -> bool:
 
 def _probe_size(macs: int, groups: int, size: int) -> int:
     """How many examples measure the groups. Each runs about half the model."""
-    passes = groups * len(calibration.LEVELS) / 2 or 1
+    passes = groups * len(curve_scaling.LEVELS) / 2 or 1
     count = int(min(size / 5, max(_PROBE_PASSES * size, _PROBE_MACS / macs) / passes))
     return max(count, _FEWEST_PROBES) if size >= 5 * _FEWEST_PROBES else 0

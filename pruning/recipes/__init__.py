@@ -8,29 +8,29 @@ from unitprune.recipes.config import (
     Trainable,
     create_config,
 )
-from unitprune.recipes.logging_modifier import SparsificationLoggingModifier
 from unitprune.recipes.manager import RecipeCallback, ScheduledModifierManager
-from unitprune.recipes.modifier import Modifier
-from unitprune.recipes.pruning_modifiers import (
+from unitprune.recipes.modifiers.base import Modifier
+from unitprune.recipes.modifiers.logging_modifier import SparsificationLoggingModifier
+from unitprune.recipes.modifiers.pruning_modifiers import (
     ConstantPruningModifier,
     GlobalMagnitudePruningModifier,
     GMPruningModifier,
     MagnitudePruningModifier,
     StructuredPruningModifier,
 )
-from unitprune.recipes.rate_modifiers import (
+from unitprune.recipes.modifiers.rate_modifiers import (
     LearningRateFunctionModifier,
     LearningRateModifier,
     SetLearningRateModifier,
     SetWeightDecayModifier,
 )
-from unitprune.recipes.schedules import Gradual
-from unitprune.recipes.sparsity import GMP, LogSparsity, SparsityCallback, Static
-from unitprune.recipes.training_modifiers import (
+from unitprune.recipes.modifiers.training_modifiers import (
     DistillationModifier,
     EpochRangeModifier,
     TrainableParamsModifier,
 )
+from unitprune.recipes.runtime.schedules import Gradual
+from unitprune.recipes.sparsity import GMP, LogSparsity, SparsityCallback, Static
 
 __all__ = [
     "GMP",

@@ -6,19 +6,19 @@ from typing import Any
 
 import keras
 
-from unitprune import checks
-from unitprune.recipes import selectors
 from unitprune.recipes.manager import ScheduledModifierManager
-from unitprune.recipes.modifier import Modifier
-from unitprune.recipes.pruning_modifiers import GMPruningModifier
-from unitprune.recipes.rate_modifiers import (
+from unitprune.recipes.modifiers.base import Modifier
+from unitprune.recipes.modifiers.pruning_modifiers import GMPruningModifier
+from unitprune.recipes.modifiers.rate_modifiers import (
     LearningRateModifier,
     SetLearningRateModifier,
 )
-from unitprune.recipes.training_modifiers import (
+from unitprune.recipes.modifiers.training_modifiers import (
     EpochRangeModifier,
     TrainableParamsModifier,
 )
+from unitprune.recipes.runtime import selectors
+from unitprune.utils import checks
 
 _FRAMEWORKS = ("keras", "tensorflow", "pytorch")
 _CLASSES = {

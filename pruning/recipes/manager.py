@@ -7,15 +7,16 @@ from typing import Any
 
 import keras
 
-from unitprune import checks, files
-from unitprune.recipes import document, modifier, reading
-from unitprune.recipes.action import Action, Context
-from unitprune.recipes.callback import ScheduledCallback
-from unitprune.recipes.document import RecipeError
-from unitprune.recipes.logs import Log
-from unitprune.recipes.modifier import Modifier
-from unitprune.recipes.pruning_modifiers import PRUNING_MODIFIERS
-from unitprune.recipes.reading import TOP
+from unitprune.recipes.format import document, reading
+from unitprune.recipes.format.document import RecipeError
+from unitprune.recipes.format.reading import TOP
+from unitprune.recipes.modifiers import base
+from unitprune.recipes.modifiers.base import Modifier
+from unitprune.recipes.modifiers.pruning_modifiers import PRUNING_MODIFIERS
+from unitprune.recipes.runtime.action import Action, Context
+from unitprune.recipes.runtime.callback import ScheduledCallback
+from unitprune.recipes.runtime.logs import Log
+from unitprune.utils import checks, files
 
 _VERSION = "1.1.0"
 
@@ -56,7 +57,7 @@ class ScheduledModifierManager:
             recipe_variables: Overrides of its variables: a dict, JSON or `a=1,b=2`.
         """
         stages = reading.read(recipe, recipe_variables)
-        return cls({name: list(map(modifier.build, x)) for name, x in stages.items()})
+        return cls({name: list(map(base.build, x)) for name, x in stages.items()})
 
     @classmethod
     def compose_staged(

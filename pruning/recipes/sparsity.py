@@ -10,15 +10,15 @@ from typing import Any
 import keras
 import numpy as np
 
-from unitprune import checks, files
-from unitprune.recipes import selectors, targets
-from unitprune.recipes.action import Action, Context
-from unitprune.recipes.callback import ScheduledCallback
-from unitprune.recipes.logs import Log
-from unitprune.recipes.patterns import Pattern
-from unitprune.recipes.schedules import Gradual, Timing
-from unitprune.recipes.sparsifier import Pruning, Sparsifier
+from unitprune.recipes.runtime import selectors, targets
+from unitprune.recipes.runtime.action import Action, Context
+from unitprune.recipes.runtime.callback import ScheduledCallback
+from unitprune.recipes.runtime.logs import Log
+from unitprune.recipes.runtime.patterns import Pattern
+from unitprune.recipes.runtime.schedules import Gradual, Timing
+from unitprune.recipes.runtime.sparsifier import Pruning, Sparsifier
 from unitprune.training.hooks import Logs
+from unitprune.utils import checks, files
 
 _INIT_METHODS = ("random", "topk", "from_zeros")
 _SKIPPED = ("embedding", "norm", "lm_head", "pe_helper")

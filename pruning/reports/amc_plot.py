@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from unitprune import files
 from unitprune.reports import plots
 from unitprune.reports.amc_table import Row
+from unitprune.utils import files
 
 _MOST_NAMED = 60
 

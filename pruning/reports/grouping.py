@@ -10,10 +10,10 @@ import pathlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from unitprune import files
 from unitprune.reports import compare_table, records, sweep_table
 from unitprune.reports.compare_table import Row
 from unitprune.reports.sweep_table import Point
+from unitprune.utils import files
 
 _VERSION = 1
 _COMPARISON_SETUP = (

@@ -11,9 +11,9 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from unitprune import files
 from unitprune.reports.compare_table import Row
 from unitprune.reports.sweep_table import Point
+from unitprune.utils import files
 
 _FORMATS = (".png", ".pdf")
 _MOST_COLUMNS = 5

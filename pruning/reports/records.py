@@ -8,7 +8,7 @@ import pathlib
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from unitprune import files
+from unitprune.utils import files
 
 Record = TypeVar("Record")
 

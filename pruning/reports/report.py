@@ -3,10 +3,10 @@
 import dataclasses
 from typing import NamedTuple
 
-from unitprune import checks, files
 from unitprune.methods.evaluation.agreement import Agreement
 from unitprune.methods.evaluation.judge import Judgement
 from unitprune.reports import tables
+from unitprune.utils import checks, files
 
 
 class Figures(NamedTuple):

@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Iterable
 
-from unitprune import files
 from unitprune.reports import records
+from unitprune.utils import files
 
 FILE = "sweep.csv"
 RECORD = "sweep.json"

@@ -12,8 +12,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from unitprune.graph import parts
-from unitprune.graph.network import Network
+from unitprune.backend import sublayers
+from unitprune.graph.execution.network import Network
 
 # More examples cost more time, and make the statistics hardly any better.
 _EXAMPLES = 2048
@@ -41,7 +41,7 @@ class Statistics:
         shared = {id(node.op) for node in network.nodes if network.is_shared(node)}
         self._layers = [
             layer
-            for _, layer in parts.walk(self._model)
+            for _, layer in sublayers.walk(self._model)
             if isinstance(layer, keras.layers.BatchNormalization)
             and not (id(layer) in shared or getattr(layer, "renorm", False))
         ]

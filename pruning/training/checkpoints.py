@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from unitprune.graph.plan import Plan
+from unitprune.graph.surgery.plan import Plan
 from unitprune.models import remote, run_folder
 from unitprune.training import batch_norm, disk, recovery
 from unitprune.training.hooks import Hook, Logs

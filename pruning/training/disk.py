@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from unitprune import files
+from unitprune.utils import files
 
 
 @contextlib.contextmanager

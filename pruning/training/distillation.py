@@ -7,15 +7,17 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from unitprune import checks
+from unitprune.backend import sequence_masks
 from unitprune.backend.tensors import Tensor
-from unitprune.graph import groups, sequences, trace
-from unitprune.graph.network import Network
-from unitprune.graph.signature import graph_ends
-from unitprune.methods.evaluation import by_output, weighting
-from unitprune.methods.evaluation.outputs import Output
-from unitprune.methods.evaluation.task import Task, describe
+from unitprune.graph.execution.network import Network
+from unitprune.graph.groups import discovery
+from unitprune.graph.tracing import tracer
+from unitprune.inputs.signature import graph_ends
+from unitprune.methods.task import by_output, weighting
+from unitprune.methods.task.description import Task, describe
+from unitprune.methods.task.outputs import Output
 from unitprune.training import kernels
+from unitprune.utils import checks
 
 # For an input size that a model leaves open, while its outputs are looked at.
 _PROBE_SIZE = 64
@@ -117,7 +119,7 @@ class _Pair:
             for output, x in ((teacher, reference), (student, own))
         )
         network = self.student_network
-        mask = sequences.mask_of(own) if student.tensor in network.masked else None
+        mask = sequence_masks.mask_of(own) if student.tensor in network.masked else None
         weights = by_output.spread(network, weights, "sample weights")[ours]
         return weighting.example_means(
             common.distance(p, q, temperature), mask, weights
@@ -159,7 +161,7 @@ def _described(model: keras.Model) -> Task:
         tuple(size or _PROBE_SIZE for size in x.shape[1:])
         for x in keras.tree.flatten(graph_ends(model)[0])
     ]
-    return describe(groups.find_groups(trace.trace_at(model, shapes)), None)
+    return describe(discovery.find_groups(tracer.trace_at(model, shapes)), None)
 
 
 def _pick(outputs: list[tuple[int, Output]], key: Any) -> tuple[int, Output]:

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from unitprune import checks
-from unitprune.graph.team import ALONE, Team
+from unitprune.utils import checks
+from unitprune.utils.workers import ALONE, Workers
 
 Choice: TypeAlias = str | tf.distribute.Strategy | None
 _NAMES = ("mirrored", "mirrored:N", "multi_worker")
@@ -69,13 +69,13 @@ def local_replicas(strategy: tf.distribute.Strategy) -> int:
     )
 
 
-def team_of(choice: Choice) -> Team:
+def workers_of(choice: Choice) -> Workers:
     """The processes of a strategy, or of the one that a name stands for."""
     return _team(find_strategy(choice))
 
 
 @functools.cache
-def _team(strategy: tf.distribute.Strategy) -> Team:
+def _team(strategy: tf.distribute.Strategy) -> Workers:
     local = local_replicas(strategy)
     if (size := strategy.num_replicas_in_sync // local) == 1:
         return ALONE
@@ -92,6 +92,6 @@ def _team(strategy: tf.distribute.Strategy) -> Team:
         )
         return strategy.reduce("sum", parts, axis=None).numpy()
 
-    return Team(
+    return Workers(
         int(strategy.experimental_local_results(numbers)[0]) // local, size, total
     )

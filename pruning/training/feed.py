@@ -7,10 +7,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from unitprune.graph.examples import Chunk, Examples
-from unitprune.graph.sampling import Seen
-from unitprune.graph.signature import graph_ends
-from unitprune.methods.evaluation.task import Targets
+from unitprune.inputs.examples import Chunk, Examples
+from unitprune.inputs.sampling import Seen
+from unitprune.inputs.signature import graph_ends
+from unitprune.methods.task.description import Targets
 
 # A dataset is shuffled within blocks of this size. Sorted batches would give batch
 # norm wrong statistics.

@@ -8,7 +8,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from unitprune.graph import depthwise, parts
+from unitprune.backend import sublayers
+from unitprune.graph.execution import depthwise
 from unitprune.training import updates
 
 # At widths that this does not divide, oneDNN's batch norm is up to 20 times as slow.
@@ -40,7 +41,7 @@ def fastest(model: keras.Model, synchronised: bool = False) -> Iterator[None]:
 def _replacements(
     model: keras.Model, synchronised: bool
 ) -> Iterator[tuple[object, str, Any]]:
-    for _, layer in parts.walk(model):
+    for _, layer in sublayers.walk(model):
         if type(layer) is keras.layers.BatchNormalization:
             if synchronised:
                 yield layer, "synchronized", True

@@ -8,10 +8,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from unitprune import progress
 from unitprune.data.split import untuned
-from unitprune.methods.evaluation.task import Targets, Task
+from unitprune.methods.task.description import Targets, Task
 from unitprune.training import distribution, kernels, precision
+from unitprune.utils import progress
 
 # From a batch's inputs, its targets and the flat outputs to each example's loss.
 Loss = Callable[[Any, Targets, Sequence[tf.Tensor]], tf.Tensor]

@@ -6,9 +6,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from unitprune.graph import backend, costs, rebuild, shrink
-from unitprune.graph.structure import Keep, Structure
-from unitprune.methods import masks, optimizers
+from unitprune import backend
+from unitprune.backend import optimizer_slots
+from unitprune.graph.groups import costs
+from unitprune.graph.groups.structure import Keep, Structure
+from unitprune.graph.surgery import rebuild, shrink
+from unitprune.methods import masks
 from unitprune.training import kernels
 from unitprune.training.hooks import Hook, Logs
 
@@ -108,9 +111,9 @@ class Narrowing(Hook):
             narrow.model,
             rebuild.twin_variables(self._structure, narrow),
         )
-        trained = optimizers.variables_of(model.optimizer)
+        trained = optimizer_slots.variables_of(model.optimizer)
         with backend.scope(model):
-            optimizer = optimizers.like(model.optimizer)
+            optimizer = optimizer_slots.like(model.optimizer)
             optimizer.build([self._twins[id(weight)] for weight in trained])
             narrow.model.compile(optimizer, jit_compile=False, auto_scale_loss=False)
         parts = (
@@ -135,8 +138,8 @@ class Narrowing(Hook):
         if copy is None:
             return
         full, narrow = (
-            optimizers.Slots(model.optimizer),
-            optimizers.Slots(copy.optimizer),
+            optimizer_slots.Slots(model.optimizer),
+            optimizer_slots.Slots(copy.optimizer),
         )
         for variable in model.variables:
             if (twin := self._twins.get(id(variable))) is not None:

@@ -9,7 +9,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from unitprune.graph import parts, pieces
+from unitprune.backend import sublayers
+from unitprune.graph.tracing import decomposition
 
 _REWRITE = "auto_mixed_precision_onednn_bfloat16"
 _VECTOR = 16
@@ -18,7 +19,7 @@ _PROCESSOR = pathlib.Path("/proc/cpuinfo")
 _DEPTHWISE = (
     keras.layers.DepthwiseConv1D,
     keras.layers.DepthwiseConv2D,
-    *pieces.SEPARABLE,
+    *decomposition.SEPARABLE,
 )
 
 
@@ -29,7 +30,7 @@ def has_bfloat16() -> bool:
 
 def can_help(model: keras.Model) -> bool:
     """False, with a warning, where bfloat16 is known to be the slower."""
-    reasons = [_obstacle(layer) for _, layer in parts.walk(model)]
+    reasons = [_obstacle(layer) for _, layer in sublayers.walk(model)]
     if not has_bfloat16():
         reasons = ["this processor has no bfloat16 instructions"]
     if reason := next(filter(None, reasons), None):

@@ -7,8 +7,8 @@ import time
 
 import tensorflow as tf
 
-from unitprune import files
 from unitprune.models import remote
+from unitprune.utils import files
 
 # `tf.train.CheckpointManager` lists its checkpoints in this file.
 _STATE = "checkpoint"

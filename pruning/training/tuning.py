@@ -8,13 +8,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from unitprune import backend
+from unitprune.backend import sublayers
 from unitprune.backend.tensors import Tensor, as_array
-from unitprune.graph import backend, parts, shrink
-from unitprune.graph.examples import Chunk, Examples
-from unitprune.graph.signature import graph_ends
-from unitprune.graph.structure import Structure
-from unitprune.methods.evaluation import evidence, losses, weighting
-from unitprune.methods.evaluation.task import Targets, Task, run_in_chunks
+from unitprune.graph.groups.structure import Structure
+from unitprune.graph.surgery import shrink
+from unitprune.inputs.examples import Chunk, Examples
+from unitprune.inputs.signature import graph_ends
+from unitprune.methods.task import evidence, losses, weighting
+from unitprune.methods.task.description import Targets, Task, run_in_chunks
 from unitprune.training import batch_norm, kernels
 from unitprune.training.loop import Loop
 
@@ -156,7 +158,7 @@ def _with_scores(structure: Structure) -> keras.Model:
 
 def _thaw(model: keras.Model) -> Callable[[], None]:
     """Lets all but frozen batch norm train. Returns the function that undoes that."""
-    layers = [layer for _, layer in parts.walk(model)]
+    layers = [layer for _, layer in sublayers.walk(model)]
     flags = [(each, each.trainable) for each in (*layers, *model.weights)]
     norm = keras.layers.BatchNormalization
     frozen = [

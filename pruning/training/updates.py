@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from unitprune.methods import optimizers
+from unitprune.backend import optimizer_slots
 
 
 def faster_step(optimizer: keras.Optimizer) -> Callable[..., None] | None:
@@ -18,10 +18,10 @@ def faster_step(optimizer: keras.Optimizer) -> Callable[..., None] | None:
         kernel = _adam
     else:
         return None
-    slots, plain = optimizers.Slots(optimizer), optimizer.update_step
+    slots, plain = optimizer_slots.Slots(optimizer), optimizer.update_step
     known = {
         id(weight.value): slots.of(weight)
-        for weight in optimizers.variables_of(optimizer)
+        for weight in optimizer_slots.variables_of(optimizer)
         if weight.dtype == "float32"
     }
 

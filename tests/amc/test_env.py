@@ -8,7 +8,7 @@ import pytest
 import unitprune
 from tests import zoo
 from unitprune.amc import AmcConfig, AmcEnv, Performance, make_agent
-from unitprune.amc.course import constrained
+from unitprune.amc.episode_state import constrained
 
 
 def convnet():

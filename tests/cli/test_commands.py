@@ -7,7 +7,8 @@ import pytest
 
 from tests import stand_ins
 from tests.stand_ins import command, execute
-from unitprune import Plan, files
+from unitprune import Plan
+from unitprune.utils import files
 
 UNITPRUNE = [sys.executable, "-m", "unitprune"]
 

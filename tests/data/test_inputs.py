@@ -6,7 +6,7 @@ from PIL import Image
 from tests import stand_ins, zoo
 from unitprune.data import get_datasets
 from unitprune.data.inputs import Reader
-from unitprune.graph.examples import Examples
+from unitprune.inputs.examples import Examples
 
 X, Y = np.arange(20.0).reshape(4, 5), np.arange(4)
 

@@ -8,9 +8,10 @@ import pytest
 
 import unitprune
 from tests import stand_ins
-from unitprune import amc, files
+from unitprune import amc
 from unitprune.cli import plot
 from unitprune.experiments.amc import search_widths
+from unitprune.utils import files
 
 
 def search(source, folder, **settings):

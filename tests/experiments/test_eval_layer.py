@@ -10,7 +10,7 @@ import pytest
 from tests import stand_ins, zoo
 from unitprune import data, pruner
 from unitprune.experiments import eval_layer
-from unitprune.methods.trials import Trials
+from unitprune.methods.sweeps import Trials
 from unitprune.models import model_load
 from unitprune.reports import sweep_table
 

@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from tests import stand_ins
 from unitprune import data
-from unitprune.experiments import amc, global_prune, onednn, prune_all_layers, train
+from unitprune.experiments import amc, global_prune, prune_all_layers, train
+from unitprune.experiments.common import onednn
 from unitprune.models import model_load
 from unitprune.training import recovery
 

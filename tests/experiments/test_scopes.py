@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from unitprune.experiments import compare, eval_layer
-from unitprune.methods import scoring
+from unitprune.methods.scoring import registry
 from unitprune.reports import records, sweep_table
 from unitprune.reports.compare_table import Row
 
@@ -82,4 +82,4 @@ def test_a_decorated_scorer_is_not_taken_for_the_plain_one():
     negated = functools.wraps(first_units)(lambda stats: -first_units(stats))
 
     with pytest.raises(ValueError, match="two scorers named 'first_units'"):
-        scoring.distinct_scorers("scorers", [first_units, negated])
+        registry.distinct_scorers("scorers", [first_units, negated])

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from tests.amc.test_env import make
-from unitprune import files
 from unitprune.amc import make_agent
+from unitprune.utils import files
 
 
 @pytest.mark.parametrize("name", ["td3", "ppo", "ppo-discrete"])

@@ -8,7 +8,7 @@ import pytest
 import unitprune
 from tests import zoo
 from tests.graph.test_model_cases import zero
-from unitprune.graph import parts
+from unitprune.backend import sublayers
 
 RNG = np.random.default_rng(0)
 TEXT = {
@@ -48,7 +48,7 @@ def test_transformers_lose_mlp_units_and_whole_heads(name, tmp_path):
     small.save(tmp_path / "small.keras")
     loaded = keras.saving.load_model(tmp_path / "small.keras")
     assert sorted(group.width for group in free) == [4, 4, 24, 24]
-    for _, layer in parts.walk(model):
+    for _, layer in sublayers.walk(model):
         if layer.name in ("attention_output", "dense_2", "feedforward_output_dense"):
             zero(layer.kernel, 0, [1, 2])
     np.testing.assert_allclose(loaded(data), model(data), atol=1e-4)

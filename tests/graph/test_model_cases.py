@@ -10,8 +10,8 @@ from keras import layers
 
 import unitprune
 from tests import zoo
-from unitprune.graph.check import ShrinkError
-from unitprune.graph.rules import registry
+from unitprune.graph.groups.rules import registry
+from unitprune.graph.surgery.verify import ShrinkError
 
 
 def groups(model, data=None):

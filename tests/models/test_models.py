@@ -6,7 +6,7 @@ import pytest
 import unitprune
 from tests import zoo
 from unitprune.experiments import global_prune
-from unitprune.graph import groups
+from unitprune.graph.groups import discovery
 from unitprune.models import applications, arch, model_defs, model_load
 
 
@@ -95,7 +95,9 @@ def test_strides_of_the_morcos_models():
 
 
 def test_vgg16_mflops_per_unit(weightless):
-    structure, _ = groups.open_model(model_load.get_model("vgg_16", "imagenet"), None)
+    structure, _ = discovery.open_model(
+        model_load.get_model("vgg_16", "imagenet"), None
+    )
 
     found = list(global_prune.mflops_per_unit(structure).values())
 

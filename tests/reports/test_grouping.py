@@ -7,10 +7,10 @@ import keras
 import pytest
 
 from tests import stand_ins
-from unitprune import files
 from unitprune.experiments import eval_layer
 from unitprune.reports import grouping, plots, records
 from unitprune.reports.compare_table import Row
+from unitprune.utils import files
 
 
 @pytest.fixture(scope="module")

@@ -1,13 +1,13 @@
 import keras
 import numpy as np
 
-from unitprune.graph import trace
+from unitprune.graph.tracing import tracer
 from unitprune.training import batch_norm
 
 
 def statistics(model, x):
     batches = [(x[:40], None), (x[40:], None), (100 + x, None)]
-    return batch_norm.Statistics(trace.trace_at(model, [(3,)]), lambda: batches, 2)
+    return batch_norm.Statistics(tracer.trace_at(model, [(3,)]), lambda: batches, 2)
 
 
 def test_they_become_those_of_one_epoch_and_nothing_else_changes():

@@ -4,8 +4,8 @@ import pytest
 import tensorflow as tf
 
 from tests import zoo
-from unitprune.graph import groups
-from unitprune.methods.evaluation.task import describe
+from unitprune.graph.groups import discovery
+from unitprune.methods.task.description import describe
 from unitprune.training import precision
 from unitprune.training.hooks import Hook
 from unitprune.training.loop import Loop, supervised
@@ -26,7 +26,7 @@ def loop_for(model, hooks, mixed=False):
     data = zoo.batch(model)
     batches = tf.data.Dataset.from_tensor_slices(data).batch(5).repeat()
     return Loop(
-        model, supervised(describe(*groups.open_model(model, data))), hooks, mixed
+        model, supervised(describe(*discovery.open_model(model, data))), hooks, mixed
     ), batches
 
 

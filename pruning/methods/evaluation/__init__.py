@@ -1,1 +1,1 @@
-"""What a model's task is, and how well a model does it."""
+"""How well and how fast a model does its task."""

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.special
 
 from unitprune.backend.tensors import as_array
-from unitprune.methods.evaluation.outputs import Output, with_last_axis
+from unitprune.methods.task.outputs import Output, with_last_axis
 
 # A copy is damaged if it keeps less than these shares: of all decisions, of one
 # class's, of the variance of all quantities, and of one quantity's.

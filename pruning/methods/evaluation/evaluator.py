@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from unitprune import backend
 from unitprune.backend.tensors import Tensor
-from unitprune.graph import backend
-from unitprune.graph.examples import Chunk, Examples
-from unitprune.graph.network import Network
+from unitprune.graph.execution.network import Network
+from unitprune.inputs.examples import Chunk, Examples
 from unitprune.methods.evaluation import metrics
 from unitprune.methods.evaluation.metrics import Batch, Metric
-from unitprune.methods.evaluation.task import Task
+from unitprune.methods.task.description import Task
 
 # From a model's flat inputs to its flat outputs, as an exported file computes them.
 Runner = Callable[[list[np.ndarray]], Sequence[np.ndarray]]
@@ -54,7 +54,7 @@ class Evaluator:
             )
             for metric, each in zip(self._metrics, measured, strict=True):
                 metric.record(each)
-        results = [metric.result(examples.team) for metric in self._metrics]
+        results = [metric.result(examples.workers) for metric in self._metrics]
         return require_finite(np.array(results)).tolist()
 
     def _chunks(self, examples: Examples) -> Iterator[Chunk]:

@@ -10,17 +10,19 @@ from typing import Any
 
 import keras
 
+from unitprune import backend
 from unitprune.backend.tensors import Tensor, to_numpy
-from unitprune.graph import backend, sampling
-from unitprune.graph.examples import Chunk, Examples
-from unitprune.graph.network import Network
-from unitprune.graph.structure import Structure
-from unitprune.methods.evaluation import metric_choice, sanity, weighting
+from unitprune.graph.execution.network import Network
+from unitprune.graph.groups.structure import Structure
+from unitprune.inputs import sampling
+from unitprune.inputs.examples import Chunk, Examples
+from unitprune.methods.evaluation import metric_choice, sanity
 from unitprune.methods.evaluation.agreement import Agreement, Tally
 from unitprune.methods.evaluation.evaluator import Evaluator, Runner
 from unitprune.methods.evaluation.metrics import Batch
-from unitprune.methods.evaluation.outputs import with_last_axis
-from unitprune.methods.evaluation.task import Task, describe, describing_size
+from unitprune.methods.task import weighting
+from unitprune.methods.task.description import Task, describe, describing_size
+from unitprune.methods.task.outputs import with_last_axis
 
 
 @dataclasses.dataclass(frozen=True)

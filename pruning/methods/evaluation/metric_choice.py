@@ -7,11 +7,12 @@ import keras
 import numpy as np
 
 from unitprune.backend.tensors import as_array, to_numpy
-from unitprune.graph.team import ALONE
-from unitprune.methods.evaluation import by_output, evidence, losses, metrics
+from unitprune.methods.evaluation import metrics
 from unitprune.methods.evaluation.metrics import Batch, Metric
-from unitprune.methods.evaluation.outputs import Output
-from unitprune.methods.evaluation.task import Task
+from unitprune.methods.task import by_output, evidence, losses
+from unitprune.methods.task.description import Task
+from unitprune.methods.task.outputs import Output
+from unitprune.utils.workers import ALONE
 
 
 def choose(task: Task, batch: Batch, wanted: Any = None) -> list[Metric]:

@@ -8,10 +8,10 @@ import numpy as np
 
 from unitprune.backend import keras_internals
 from unitprune.backend.tensors import Tensor, to_numpy
-from unitprune.graph.team import Team
-from unitprune.methods.evaluation import evidence, labels, losses, weighting
-from unitprune.methods.evaluation.outputs import with_last_axis
-from unitprune.methods.evaluation.task import Targets, Task
+from unitprune.methods.task import evidence, labels, losses, weighting
+from unitprune.methods.task.description import Targets, Task
+from unitprune.methods.task.outputs import with_last_axis
+from unitprune.utils.workers import Workers
 
 
 class Batch(NamedTuple):
@@ -56,9 +56,9 @@ class Metric:
         """Takes in what `measure` gave."""
         self._sums += np.array(list(map(to_numpy, measured)), np.float64)
 
-    def result(self, team: Team) -> float:
+    def result(self, workers: Workers) -> float:
         """The value for all batches of all processes since the `reset`."""
-        total, count = team.total(np.zeros(2) + self._sums)
+        total, count = workers.total(np.zeros(2) + self._sums)
         return float(total / count) if count else 0.0
 
     def _parts(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -173,8 +173,8 @@ class MeanRecall(Metric):
             for x in (right * weights, weights)
         ]
 
-    def result(self, team: Team) -> float:
-        found, counts = team.total(self._sums)
+    def result(self, workers: Workers) -> float:
+        found, counts = workers.total(self._sums)
         present = counts > 0
         return (
             float(np.mean(found[present] / counts[present])) if present.any() else 0.0
@@ -212,7 +212,7 @@ class KerasMetric(Metric):
     def record(self, measured: list[Tensor]) -> None:
         self.state = measured
 
-    def result(self, team: Team) -> float:
+    def result(self, workers: Workers) -> float:
         value = self._metric.stateless_result(self.state)
         return float(np.mean(to_numpy(keras.tree.flatten(value)[0])))
 
@@ -245,7 +245,7 @@ class WholeData(Metric):
     def record(self, measured: list[Tensor]) -> None:
         self._batches.append(list(map(to_numpy, measured)))
 
-    def result(self, team: Team) -> float:
+    def result(self, workers: Workers) -> float:
         given, values, weights = map(np.concatenate, zip(*self._batches, strict=True))
         self.reset()
         found = to_numpy(self._function(given, values))

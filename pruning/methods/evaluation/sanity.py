@@ -3,11 +3,11 @@
 import numpy as np
 
 from unitprune.backend.tensors import as_array
-from unitprune.graph.examples import Chunk, Examples
-from unitprune.graph.steps import Node
-from unitprune.graph.structure import Structure
-from unitprune.methods.evaluation.outputs import Output, differentiable, with_last_axis
-from unitprune.methods.evaluation.task import Task, run_in_chunks
+from unitprune.graph.execution.nodes import Node
+from unitprune.graph.groups.structure import Structure
+from unitprune.inputs.examples import Chunk, Examples
+from unitprune.methods.task.description import Task, run_in_chunks
+from unitprune.methods.task.outputs import Output, differentiable, with_last_axis
 
 FEWEST_EXAMPLES = 16
 _MOST_EXAMPLES = 64

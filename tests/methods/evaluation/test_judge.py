@@ -9,17 +9,18 @@ from keras import layers, losses
 
 import unitprune
 from tests import tasks, zoo
-from unitprune.graph import examples, groups
+from unitprune.graph.groups import discovery
+from unitprune.inputs import examples
 from unitprune.methods.evaluation import judge
 from unitprune.methods.evaluation.agreement import Share, Tally
-from unitprune.methods.evaluation.outputs import Output
+from unitprune.methods.task.outputs import Output
 
 pytestmark = pytest.mark.usefixtures("brief_timings")
 
 
 def changes(model, data, metric=None):
     """The metrics of a model beside itself."""
-    structure, read = groups.open_model(model, data)
+    structure, read = discovery.open_model(model, data)
     task = judge.checked_task(structure, read, read, None, False)
     return judge.Judge(task, read.first(1), read, metric).changes(structure.network)
 

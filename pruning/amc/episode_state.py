@@ -1,0 +1,179 @@
+"""An episode's steps: their features, their MACs, and the budget's constraint."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from unitprune.amc.config import AmcConfig
+from unitprune.graph.groups import costs
+from unitprune.graph.groups.structure import Group, Structure
+from unitprune.methods.scoring import selection
+from unitprune.methods.scoring.layer_choice import choose_layers
+
+_MOST_ASSUMED = 0.9
+
+
+def constrained(
+    action: float, excess: float, later: float, own: float, high: float
+) -> float:
+    """Raises an action to what the later steps cannot be counted on to remove.
+
+    Args:
+        action: The share of this step's units to remove.
+        excess: The MACs still above the budget.
+        later: The MACs that only later steps can shrink.
+        own: The MACs that this step can shrink.
+        high: The share that later steps are counted on for.
+    """
+    return min(1, max(action, (excess - high * later) / own))
+
+
+def choose_groups(structure: Structure, layers: Sequence[str] | None) -> list[Group]:
+    """The groups to visit, in the network's order."""
+    if layers is not None:
+        listed = choose_layers(structure, list(layers)).values()
+        return [group for group in structure.groups if group in listed]
+    free = [group for group in structure.groups if group.maskable and group.width > 1]
+    if found := [group for group in free if not structure.is_residual(group)]:
+        return found
+    raise ValueError(
+        f"Model {structure.model.name!r} has no units to prune outside its residual "
+        "streams. List those as `layers`; `unitprune.analyze` shows what is locked."
+    )
+
+
+class EpisodeState:
+    """The widths so far in an episode.
+
+    Attributes:
+        groups: The steps.
+        full_macs: Of the original model.
+        keep: The units that stay so far.
+        step: The number of steps that are done.
+    """
+
+    def __init__(self, structure: Structure, config: AmcConfig) -> None:
+        self._structure, self._size = structure, config.group_size
+        self.groups = choose_groups(structure, config.layers)
+        whole = structure.keep_all()
+        self._nodes = [
+            n for n in structure.network.nodes if costs.node_macs(structure, n, whole)
+        ]
+        self._full = self._node_macs(whole, np.ones(len(self._nodes), bool))
+        self.full_macs = int(self._full.sum())
+        # For each step, the layers whose MACs it shrinks.
+        self._shrinks = np.array([self._shrunk_by(group) for group in self.groups])
+        self._cost = costs.by_width(structure, self.groups, "macs")
+        self._widths = np.array([group.width for group in self.groups])
+        self._features = self._scaled_features()
+        self._budget, self._high = math.inf, min(_MOST_ASSUMED, config.action_range[1])
+        if config.target_density is not None:
+            self._budget = math.floor(config.target_density * self.full_macs + 1e-6)
+            self._high = self._reaching(config.target_density)
+        self._constrains = config.protocol == "mac-constrained"
+        self.reset()
+
+    def reset(self) -> None:
+        """Goes back to the first step."""
+        self.keep, self.step = self._structure.keep_all(), 0
+        self._macs, self._previous = self._full.copy(), 0.0
+
+    @property
+    def macs(self) -> int:
+        """The model's MACs now."""
+        return int(self._macs.sum())
+
+    def densities(self) -> dict[str, float]:
+        """The share of each layer's MACs that remains."""
+        names = map(self._structure.network.name, self._nodes)
+        return dict(zip(names, (self._macs / self._full).tolist(), strict=True))
+
+    def observation(self) -> np.ndarray:
+        """The 12 features. After the end, those of the last step."""
+        step = min(self.step, len(self.groups) - 1)
+        own = self._shrinks[step]
+        rest = self._macs[(np.cumsum(own) > 0) & ~own].sum()
+        moving = 1 - self.macs / self.full_macs, rest / self.full_macs, self._previous
+        return np.array([*self._features[step], *moving], np.float32)
+
+    def count(self, action: float) -> int:
+        """How many units an action removes at this step, within the constraint."""
+        width = self.groups[self.step].width
+        count = self._count(action, width)
+        if not self._constrains:
+            return count
+        own = self._shrinks[self.step]
+        later = self._macs[self._shrinks[self.step + 1 :].any(axis=0) & ~own].sum()
+        duty = constrained(
+            0, self.macs - self._budget, later, self._macs[own].sum() or 1, self._high
+        )
+        count = max(count, math.ceil(duty * width / self._size - 1e-9) * self._size)
+        # That estimate ignores the later steps' rounding, so count exactly as well.
+        widths = self._narrowest(self._high)
+        widths[: self.step] = [self.keep[g.ids].sum() for g in self.groups[: self.step]]
+        most = self._count(1, width)
+        while count < most:
+            widths[self.step] = width - count
+            if round(self._cost(widths)) <= self._budget:
+                break
+            count += self._size
+        return min(count, most)
+
+    def advance(self, units: np.ndarray) -> float:
+        """Removes some of this step's units. Returns the share that they are."""
+        group, own = self.groups[self.step], self._shrinks[self.step]
+        self.keep[group.start + units] = False
+        self._macs[own] = self._node_macs(self.keep, own)
+        self._previous = len(units) / group.width
+        self.step += 1
+        return self._previous
+
+    def _count(self, action: float, width: int) -> int:
+        """Rounds down to whole sets of `group_size`, one of which must stay."""
+        count = min(selection.count_for(action, width), max(0, width - self._size))
+        return count // self._size * self._size
+
+    def _narrowest(self, action: float) -> np.ndarray:
+        return np.array([width - self._count(action, width) for width in self._widths])
+
+    def _reaching(self, density: float) -> float:
+        """The share that steps are counted on for: more, if the budget needs that."""
+        for high in np.linspace(self._high, 1, 41).tolist():
+            least = round(self._cost(self._narrowest(high)))
+            if least <= self._budget:
+                return high
+        raise ValueError(
+            f"`target_density={density:g}` cannot be reached: the least is "
+            f"{math.ceil(1e4 * least / self.full_macs) / 1e4:g}, with all "
+            f"{len(self.groups)} steps at their narrowest. Raise it, list more "
+            "`layers`, or lower `group_size`."
+        )
+
+    def _node_macs(self, keep: np.ndarray, which: np.ndarray) -> np.ndarray:
+        nodes = (self._nodes[index] for index in np.flatnonzero(which))
+        return np.array([costs.node_macs(self._structure, n, keep) for n in nodes], int)
+
+    def _shrunk_by(self, group: Group) -> np.ndarray:
+        keep = self._structure.keep_all()
+        keep[group.start] = False
+        return self._node_macs(keep, np.ones(len(self._nodes), bool)) < self._full
+
+    def _scaled_features(self) -> np.ndarray:
+        """The nine fixed features, each from 0 to 1. A constant one is 0."""
+        structure, rows = self._structure, []
+        for index, group in enumerate(self.groups):
+            node = structure.producers[group][0]
+            shape = list(structure.network.specs[node.inputs[0]].shape[1:]) or [1]
+            first = getattr(node.op, "data_format", None) == "channels_first"
+            inputs = shape.pop(0 if first else -1)
+            height, width = [*shape, 1, 1][:2]
+            stride = getattr(node.op, "strides", [0])[0]
+            size = getattr(node.op, "kernel_size", [1])[0]
+            weights = math.prod(structure.producer_kernels(group)[0][0].shape)
+            macs = self._full[self._shrinks[index]].sum()
+            rows.append(
+                [index, group.width, inputs, height, width, stride, size, weights, macs]
+            )
+        values = np.nan_to_num(np.array(rows, float))
+        return (values - values.min(axis=0)) / np.maximum(np.ptp(values, axis=0), 1)

@@ -1,0 +1,1 @@
+"""Counts multiply-accumulates in each backend's own operations."""

@@ -1,0 +1,1 @@
+"""What the experiments share: set-up, runs, schedules and stored results."""

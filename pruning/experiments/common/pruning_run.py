@@ -1,0 +1,96 @@
+"""What the two experiments that prune while they train have in common."""
+
+import dataclasses
+import logging
+import pathlib
+from collections.abc import Mapping
+from typing import Any
+
+import gin
+import keras
+
+from unitprune.experiments.common import provenance
+from unitprune.experiments.common.run import Run
+from unitprune.experiments.common.setup import Options, Setup
+from unitprune.methods.repair.mean import repair_name
+from unitprune.methods.scoring import registry
+from unitprune.methods.scoring.layer_choice import choose_layers
+from unitprune.pruner import UnitPruner
+from unitprune.training.checkpoints import Periods
+from unitprune.utils import checks
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Finetuning:
+    """The settings that both experiments have, checked."""
+
+    n_finetune: int
+    lr: float
+    momentum: float
+    checkpoint_interval: int
+    log_interval: int
+    keep_checkpoints: int | None
+    mixed_precision: bool
+
+    def __post_init__(self) -> None:
+        checks.integers(1, n_finetune=self.n_finetune, log_interval=self.log_interval)
+        checks.integers(1, checkpoint_interval=self.checkpoint_interval)
+        checks.optional_integers(1, keep_checkpoints=self.keep_checkpoints)
+        checks.booleans(mixed_precision=self.mixed_precision)
+        checks.non_negative(lr=self.lr)
+        checks.fractions(momentum=self.momentum)
+
+    def periods(self, counter: str, steps: int, count: int) -> Periods:
+        """A run of `count` periods, saved as these settings say."""
+        return Periods(
+            counter, steps, count, self.checkpoint_interval, self.keep_checkpoints
+        )
+
+    def open_run(
+        self,
+        folder: pathlib.Path,
+        command: str,
+        setup: Setup,
+        pruner: UnitPruner,
+        settings: Mapping[str, Any],
+        periods: Periods,
+    ) -> Run:
+        """Opens the run. `settings` are those that only this experiment has."""
+        scorer = registry.find_scorer(pruner.pruning_method)
+        shared = {
+            "n_finetune": self.n_finetune,
+            "lr": self.lr,
+            "momentum": self.momentum,
+            "val_size": setup.datasets.parts["subset_val"].count,
+            "pruning_method": registry.scorer_name(scorer),
+            "repair": pruner.repair,
+            "the scorer's code": provenance.code(scorer),
+        }
+        optimizer = keras.optimizers.SGD(float(self.lr), float(self.momentum))
+        return Run(
+            folder,
+            command,
+            setup,
+            {**settings, **shared},
+            optimizer,
+            periods,
+            self.mixed_precision,
+        )
+
+
+def make_pruner(
+    setup: Setup, layers: list[str], options: Options
+) -> tuple[Setup, UnitPruner]:
+    """The pruner of these layers, on a model with the biases that it needs."""
+    if not setup.trained:
+        _log.warning(
+            "No weights were loaded, so this prunes a random network. Set `model_dir` "
+            "or `get_model.vgg16_weights`."
+        )
+    wanted = {**gin.get_bindings(UnitPruner), **(options or {})}
+    if repair_name(wanted.get("repair") or wanted.get("is_bp", True)) != "none":
+        setup = setup.with_biases(choose_layers(setup.structure, layers).values())
+    examples, seed = setup.examples["subset_val"], setup.datasets.sampling.seed
+    return setup, UnitPruner(setup.model, examples, seed=seed, **(options or {}))

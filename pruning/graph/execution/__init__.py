@@ -1,0 +1,1 @@
+"""A model as a flat network of operations, and the executor that runs it."""

@@ -1,0 +1,1 @@
+"""Which units go together, what is locked and why, and what it all costs."""

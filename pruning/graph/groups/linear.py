@@ -1,0 +1,179 @@
+"""A matrix product inside a layer: what repairs measure, and what they change."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from unitprune.backend.tensors import Tensor
+
+Ids = np.ndarray
+# Indices of some examples, then of a position in each along every other axis.
+Picks = tuple[np.ndarray, ...]
+
+
+def _same(x: Tensor) -> Tensor:
+    return x
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class View:
+    """A variable in the layout that a product needs.
+
+    Attributes:
+        variable: The variable.
+        shape: The shape of the view.
+        read: From a value of the variable to the view.
+        write: Back again, with zeros for anything that the view leaves out.
+    """
+
+    variable: keras.Variable
+    shape: tuple[int, ...]
+    read: Callable[[Tensor], Tensor] = _same
+    write: Callable[[Tensor], Tensor] = _same
+
+    @classmethod
+    def of(cls, variable: Any, shape: Sequence[int] | None = None) -> Any:
+        """A variable as it is, or reshaped. A view or None is returned as it is."""
+        if variable is None or isinstance(variable, View):
+            return variable
+        own = tuple(variable.shape)
+        if shape is None:
+            return cls(variable, own)
+        shape = tuple(
+            math.prod(own) // -math.prod(shape) if x < 0 else x for x in shape
+        )
+        reshape = keras.ops.reshape
+        return cls(
+            variable, shape, lambda x: reshape(x, shape), lambda x: reshape(x, own)
+        )
+
+    @property
+    def dtype(self) -> str:
+        """The variable's."""
+        return self.variable.dtype
+
+    @property
+    def value(self) -> Tensor:
+        """The view of the variable's value now."""
+        return self.read(keras.ops.convert_to_tensor(self.variable))
+
+    def numpy(self) -> np.ndarray:
+        """Likewise, as an array."""
+        return keras.ops.convert_to_numpy(self.value)
+
+    def stored(self, viewed: np.ndarray) -> np.ndarray:
+        """`write`, for an array."""
+        return np.asarray(self.write(keras.ops.convert_to_tensor(viewed, self.dtype)))
+
+    def assign(self, viewed: np.ndarray) -> None:
+        """Sets the part of the variable that the view shows."""
+        value = self.stored(viewed)
+        if value.size > viewed.size:
+            value = (
+                value
+                + keras.ops.convert_to_numpy(self.variable)
+                - self.stored(self.numpy())
+            )
+        self.variable.assign(value)
+
+
+def along(values: Tensor, axis: int, rank: int) -> Tensor:
+    """Shapes values [units] or [examples, units] to broadcast along `axis`."""
+    shape = [1] * rank
+    shape[axis] = values.shape[-1]
+    if len(values.shape) == 2:
+        shape[0] = -1
+    return keras.ops.reshape(values, shape)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Linear:
+    """Computes `activation(product(x, kernel) + bias)`.
+
+    Attributes:
+        kernel: [*window, inputs, outputs].
+        bias: [outputs], or None.
+        inputs: The units along the kernel's inputs.
+        outputs: Those along its outputs.
+        places: The shape of the product without its units, batch axis included.
+        product: Applies any such kernel to a tensor.
+        activation: Follows the bias.
+        axis: The axis of the units, in the input and in the product.
+        kind: "conv" or "dense".
+        padded: Whether the product sees zeros beyond the border.
+        fit: The best repair that it can take: "any", "local" (a refit from the
+            covariance alone) or "mean".
+        with_bias: The settings that give the layer a bias. None if there are none.
+    """
+
+    kernel: View
+    bias: View | None
+    inputs: Ids
+    outputs: Ids
+    places: tuple[int, ...]
+    product: Callable[[Tensor, Tensor], Tensor] = keras.ops.matmul
+    activation: Callable[[Tensor], Tensor] = _same
+    axis: int = -1
+    kind: str = "dense"
+    padded: bool = False
+    fit: str = "any"
+    with_bias: Mapping[str, Any] | None = None
+
+    def apply(self, x: Tensor, kernel: Tensor = None) -> Tensor:
+        """The product alone, at the precision of the weights."""
+        kernel = self.kernel.value if kernel is None else kernel
+        return self.product(keras.ops.cast(x, self.kernel.dtype), kernel)
+
+    def add_bias(self, product: Tensor, shift: Tensor = None) -> Tensor:
+        """Adds the layer's bias to a product, and `shift` [outputs] with it."""
+        if self.bias is not None:
+            shift = self.bias.value if shift is None else self.bias.value + shift
+        if shift is None:
+            return product
+        return product + along(shift, self.axis, len(product.shape))
+
+    def activate(self, total: Tensor, dtype: str) -> Tensor:
+        """The layer's output, of type `dtype`, from its product plus its bias."""
+        return self.activation(keras.ops.cast(total, dtype))
+
+    def grid(self, x: np.ndarray) -> tuple[int, ...]:
+        """The positions that the product of an input has."""
+        if self.kind == "dense":
+            return x.shape[1 : len(self.places)]
+        return self._sources(np.moveaxis(x, self.axis, -1).shape[1:-1]).shape[:-1]
+
+    def rows(self, x: np.ndarray, picks: Picks) -> np.ndarray:
+        """What the kernel is multiplied with at some positions, [rows, columns]."""
+        if self.kind == "dense":
+            return x[picks].reshape(len(picks[0]), len(self.inputs))
+        x = np.moveaxis(x, self.axis, -1)
+        sources = self._sources(x.shape[1:-1])[picks[1:]]
+        flat = x.reshape(len(x), -1, x.shape[-1])
+        rows = flat[picks[0][:, None], sources]
+        rows[sources < 0] = 0
+        return rows.reshape(len(rows), math.prod(rows.shape[1:]))
+
+    @functools.cached_property
+    def _sources(self) -> Callable[[tuple[int, ...]], np.ndarray]:
+        """For an input's size, the position that each window reads. -1 is padding.
+
+        The product itself tells, on an image of numbers, so strides, dilation,
+        padding and transposition need no arithmetic here.
+        """
+        window = self.kernel.shape[:-2]
+        slots = math.prod(window)
+
+        @functools.cache
+        def find(size: tuple[int, ...]) -> np.ndarray:
+            numbers = 1 + np.arange(math.prod(size), dtype=np.float32)
+            image = np.moveaxis(numbers.reshape(1, *size, 1), -1, self.axis)
+            picker = np.eye(slots, dtype=np.float32).reshape(*window, 1, slots)
+            found = self.product(*map(keras.ops.convert_to_tensor, (image, picker)))
+            return np.moveaxis(np.rint(found).astype(int), self.axis, -1)[0] - 1
+
+        return find

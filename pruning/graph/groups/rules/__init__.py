@@ -1,0 +1,36 @@
+"""One rule for each layer family. Importing a family's file registers it."""
+
+from unitprune.graph.groups.rules import (
+    activation,
+    applications,
+    attention,
+    convolution,
+    dense,
+    elementwise,
+    joining,
+    locked,
+    normalization,
+    recurrent,
+    reduction,
+    reshaping,
+    routing,
+)
+from unitprune.graph.groups.rules.registry import find_rule, rule
+
+__all__ = [
+    "activation",
+    "applications",
+    "attention",
+    "convolution",
+    "dense",
+    "elementwise",
+    "find_rule",
+    "joining",
+    "locked",
+    "normalization",
+    "recurrent",
+    "reduction",
+    "reshaping",
+    "routing",
+    "rule",
+]

@@ -1,0 +1,1 @@
+"""Edits, their saved form, and the rebuild that makes and checks them."""

@@ -1,0 +1,310 @@
+"""Builds a narrower copy of a model from stock layers, scope by scope."""
+
+import dataclasses
+import warnings
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from unitprune import backend
+from unitprune.backend import sublayers
+from unitprune.graph.execution import vocabularies
+from unitprune.graph.execution.nodes import (
+    Arguments,
+    Node,
+    Scope,
+    Step,
+    Whole,
+    fill,
+    refs,
+)
+from unitprune.graph.groups.structure import Keep, Structure
+
+_LIVE_SETTINGS = ("activation", "_initializer", "_regularizer", "_constraint")
+_TRAINING_METHODS = ("train_step", "test_step", "compute_loss")
+
+
+def rebuild(
+    structure: Structure,
+    keep: Keep,
+    add_biases: Collection[Node] = (),
+    at_inference: bool = False,
+) -> keras.Model:
+    """A copy with only the units in `keep`. It is not checked: see `shrink`.
+
+    Args:
+        structure: The model's structure.
+        keep: The units that stay.
+        add_biases: Layers whose copies get a bias of zeros.
+        at_inference: Whether calls that were fixed to `training=True` lose that.
+    """
+    _report_losses(structure)
+    builder = _Builder(structure, keep, add_biases, at_inference)
+    with backend.scope(structure.model):
+        model = builder.model(structure.network.root)
+    # Setting a model's flag sets its layers' too, so go from the outside in.
+    for old, new in builder.copies.values():
+        if isinstance(new, keras.Layer) and new.trainable != old.trainable:
+            new.trainable = old.trainable
+    builder.copy_weights()
+    return model
+
+
+def _report_losses(structure: Structure) -> None:
+    model = structure.model
+    own = [
+        name
+        for name in _TRAINING_METHODS
+        if not sublayers.is_stock(getattr(type(model), name))
+    ]
+    if lost := [*structure.network.losses, *(f"has its own `{name}`" for name in own)]:
+        warnings.warn(
+            f"Model {model.name!r} {' and '.join(lost)}. The pruned model is a plain "
+            "Functional one, which predicts alike but trains without that.",
+            stacklevel=2,
+        )
+
+
+def narrowed(
+    structure: Structure, keep: Keep, variable: keras.Variable, value: np.ndarray
+) -> np.ndarray:
+    """The part of a variable's value that belongs to the units in `keep`."""
+    declared = structure.weights.get(id(variable))
+    for axis, ids in enumerate(declared.axes if declared else ()):
+        if ids is not None and not keep[ids].all():
+            value = np.compress(keep[ids], value, axis)
+    return value
+
+
+def narrow_call(structure: Structure, keep: Keep, node: Node) -> Node:
+    """One call on its own, of a narrow layer that is not built and has no weights."""
+    builder = _Builder(structure, keep, ())
+    return dataclasses.replace(
+        node, op=builder.op(node), arguments=builder.arguments(node)
+    )
+
+
+def twin_variables(wide: Structure, narrow: Structure) -> dict[int, keras.Variable]:
+    """For the `id` of each of a model's variables, the one in its rebuilt copy."""
+    return {
+        id(old): new
+        for node, twin in wide.network.twins(narrow.network).items()
+        for old, new in zip(
+            *(getattr(n.layer, "variables", ()) for n in (node, twin)), strict=True
+        )
+    }
+
+
+class _Builder:
+    def __init__(
+        self,
+        structure: Structure,
+        keep: Keep,
+        biased: Collection[Node],
+        at_inference: bool = False,
+    ) -> None:
+        self._structure, self._keep, self._at_inference = structure, keep, at_inference
+        self._live = keep[structure.renamed].__getitem__
+        self._biased = {
+            id(n.layer): structure.linear(n).with_bias or {} for n in biased
+        }
+        # Each original with its copy: models come before what they hold.
+        self.copies: dict[int, tuple[Any, Any]] = {}
+        self._layers: list[tuple[keras.Layer, keras.Layer]] = []
+
+    def model(self, scope: Scope) -> keras.Model:
+        old = scope.model
+        if id(old) in self.copies:
+            return self.copies[id(old)][1]
+        self.copies[id(old)] = old, None
+        declared = zip(keras.tree.flatten(scope.declared), scope.inputs, strict=True)
+        inputs = [self._input(layer, tensor, scope) for layer, tensor in declared]
+        if isinstance(old, keras.Sequential) and scope.opened is None:
+            steps = {id(_original(step)): step for step in scope.steps}
+            layers = [self.op(steps[id(layer)]) for layer in old.layers]
+            new = keras.Sequential([*inputs, *layers], name=old.name)
+        else:
+            new = keras.Model(
+                keras.tree.pack_sequence_as(scope.declared, inputs),
+                self._call_steps(scope, inputs),
+                name=old.name,
+            )
+        self.copies[id(old)] = old, new
+        return new
+
+    def _call_steps(self, scope: Scope, inputs: list[keras.KerasTensor]) -> Any:
+        values = dict(zip(scope.inputs, inputs, strict=True))
+        for step in scope.steps:
+            arguments = self.arguments(step)
+            args, kwargs = fill(arguments, map(values.get, refs(arguments)))
+            if isinstance(step, Scope) and self._must_inline(step):
+                result = self._call_steps(step, keras.tree.flatten(args))
+            else:
+                result = self.op(step)(*args, **kwargs)
+            made = keras.tree.flatten(result)
+            outputs = refs(step.result) if isinstance(step, Scope) else step.outputs
+            values.update(zip(outputs, made, strict=True))
+        return fill(scope.result, map(values.get, refs(scope.result)))
+
+    def _must_inline(self, scope: Scope) -> bool:
+        """Whether a nested model shares a layer with a subclass around it.
+
+        Keras cannot load a Functional model that does, as GPT-2's embedding would.
+        """
+        network = self._structure.network
+        if (
+            sublayers.is_stock(type(network.model))
+            or scope.arguments[1].get("training") is not None
+        ):
+            return False
+        inside = {
+            id(layer) for _, layer in sublayers.walk(scope.model) if layer.weights
+        }
+        outer = (step for step in network.root.steps if isinstance(step, Node))
+        return scope in network.root.steps and any(
+            id(node.op) in inside for node in outer
+        )
+
+    def arguments(self, step: Step) -> Arguments:
+        rewrite = (
+            self._structure.facts[step].rewrite if isinstance(step, Node) else None
+        )
+        args, kwargs = rewrite(self._live) if rewrite else step.arguments
+        if self._at_inference and kwargs.get("training"):
+            kwargs = {**kwargs, "training": False}
+        return args, kwargs
+
+    def _input(
+        self, declared: keras.Layer, tensor: int, scope: Scope
+    ) -> keras.KerasTensor:
+        shape = list(declared.batch_shape)
+        if scope.opened is not None:
+            is_stateful = bool(sublayers.states(scope.model))
+            batch = self._structure.network.specs[tensor].shape[0]
+            shape[0] = batch if is_stateful else None
+        units = self._structure.units.get(tensor)
+        if units is not None and shape[units.axis] is not None:
+            shape[units.axis] = int(self._keep[units.ids].sum())
+        return keras.Input(
+            batch_shape=shape,
+            dtype=declared.output.dtype,
+            sparse=declared.sparse,
+            ragged=declared.ragged,
+            optional=declared.optional,
+            name=declared.name,
+        )
+
+    def op(self, step: Step) -> Any:
+        if isinstance(step, Scope):
+            return self.model(step)
+        old = step.op
+        if id(old) in self.copies:
+            return self.copies[id(old)][1]
+        self.copies[id(old)] = old, None
+        if isinstance(step, Whole) and isinstance(old, keras.layers.TimeDistributed):
+            inner = self.op(step.steps[1])
+            new = keras.layers.TimeDistributed(
+                inner, name=old.name, dtype=old.dtype_policy
+            )
+        else:
+            nodes = step.steps if isinstance(step, Whole) else [step]
+            facts = [
+                self._structure.facts[node] for node in nodes if isinstance(node, Node)
+            ]
+            changes = {
+                k: value(self._live) for x in facts for k, value in x.settings.items()
+            }
+            changes.update(self._biased.get(id(old), {}))
+            new = _copy(old, changes)
+            if new is not old and isinstance(old, keras.Layer):
+                self._layers.append((old, new))
+        self.copies[id(old)] = old, new
+        return new
+
+    def copy_weights(self) -> None:
+        """Fills the copies' weights, and ties those whose originals are one."""
+        made: dict[int, keras.Variable] = {}
+        for old, new in self._layers:
+            for source, target in self._pairs(old, new):
+                value = keras.ops.convert_to_numpy(source)
+                value = narrowed(self._structure, self._keep, source, value)
+                if value.shape != tuple(target.shape):
+                    raise ValueError(
+                        f"The narrow copy of {old.name!r} wants {source.name!r} in "
+                        f"shape {tuple(target.shape)}, but its rule gives "
+                        f"{value.shape}. The rule must declare every weight and width "
+                        "that has units."
+                    )
+                target.assign(value)
+                target.trainable = source.trainable
+                if (first := made.setdefault(id(source), target)) is not target:
+                    sublayers.replace_variable(new, target, first)
+            for source, target in zip(*map(sublayers.states, (old, new)), strict=True):
+                target.assign(source)
+            for _, each in sublayers.walk(new):
+                if isinstance(each, keras.layers.Normalization) and each.built:
+                    each.finalize_state()
+
+    def _pairs(self, old: keras.Layer, new: keras.Layer) -> Iterator[tuple[Any, Any]]:
+        targets = new.weights
+        if self._biased.get(id(old)):
+            targets = [weight for weight in targets if weight.name != "bias"]
+            for bias in (weight for weight in new.weights if weight.name == "bias"):
+                bias.assign(keras.ops.zeros_like(bias))
+        if len(old.weights) != len(targets):
+            raise ValueError(
+                f"Cannot copy layer {old.name!r} ({type(old).__name__}): its config "
+                f"gives a layer with {len(targets)} weights, and it has "
+                f"{len(old.weights)}. Make its `get_config` complete, and create its "
+                "weights in `build`."
+            )
+        return zip(old.weights, targets, strict=True)
+
+
+def _original(step: Step) -> Any:
+    return step.model if isinstance(step, Scope) else step.op
+
+
+def _copy(old: Any, changes: dict[str, Any]) -> Any:
+    """A new, unbuilt layer or operation like this one, with some settings changed."""
+    # A Lambda's config would hold its function as code, without its globals.
+    if isinstance(old, keras.layers.Lambda):
+        return old
+    kind: Any = sublayers.stock_class(old)
+    try:
+        new = kind.from_config({**_config(kind, old), **changes})
+        if isinstance(old, keras.Layer):
+            new.name = old.name  # A user's `get_config` may leave it out.
+            vocabularies.transfer(old, new)
+        return new
+    except (
+        AttributeError,
+        KeyError,
+        NotImplementedError,
+        TypeError,
+        ValueError,
+    ) as error:
+        if not changes and not getattr(old, "variables", None):
+            return old
+        if not changes:
+            return sublayers.duplicate(old)
+        raise ValueError(
+            f"Cannot copy layer {old.name!r} ({type(old).__name__}) from its config. "
+            "Give it a `get_config` that its `from_config` accepts. "
+            f"({str(error).strip().splitlines()[0]})"
+        ) from error
+
+
+def _config(kind: Any, op: Any) -> dict[str, Any]:
+    config = kind.get_config(op)
+    if not sublayers.is_stock(kind):
+        return config
+    for key in [key for key in config if key.endswith(_LIVE_SETTINGS)]:
+        live = getattr(op, key, None)
+        if isinstance(live, keras.initializers.Constant) and np.ndim(live.value):
+            del config[key]  # It has the old shape, and the weights get copied.
+        elif live is not None and not isinstance(live, keras.Layer):
+            config[key] = live  # A user's own object need not be registered.
+    return config

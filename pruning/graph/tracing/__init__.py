@@ -1,0 +1,1 @@
+"""From any Keras model to its network."""

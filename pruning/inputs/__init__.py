@@ -1,0 +1,1 @@
+"""Users' data as batches, and samples of it."""

@@ -1,0 +1,1 @@
+"""Repairs, which make up for what an edit removes."""

@@ -1,0 +1,91 @@
+"""What follows a linear layer before its output counts: batch norm, a sum, a ReLU."""
+
+import dataclasses
+from collections.abc import Collection
+
+from unitprune.graph.execution.nodes import Node
+from unitprune.graph.groups.flow import Role
+from unitprune.graph.groups.structure import Structure
+
+_RECTIFIERS = ("relu", "relu6")
+
+
+@dataclasses.dataclass(frozen=True)
+class Tail:
+    """A linear layer with the steps that can be fitted together with it.
+
+    Attributes:
+        node: The layer.
+        norm: The batch norm right after it, if any.
+        others: The tensors that are then added, such as a shortcut.
+        end: The last of those nodes, whose output is the target.
+        rectified: Whether a ReLU is all that reads the target.
+    """
+
+    node: Node
+    norm: Node | None
+    others: tuple[int, ...]
+    end: Node
+    rectified: bool
+
+
+def find_tail(structure: Structure, node: Node, pending: Collection[Node]) -> Tail:
+    """The tail of a linear layer. It takes in no sum that waits for `pending`."""
+    network, facts = structure.network, structure.facts
+    if node.host or facts[node].activation != "linear":
+        return Tail(node, None, (), node, facts[node].activation in _RECTIFIERS)
+
+    end, norm, others = node, None, tuple[int, ...]()
+    reader = network.only_reader(end)
+    if reader and _is_own_norm(structure, reader, structure.linear(node).axis):
+        end = norm = reader
+        reader = network.only_reader(end)
+    if reader and facts[reader].role is Role.POINTWISE and facts[reader].passes_shift:
+        rest = tuple(tensor for tensor in reader.inputs if tensor != end.outputs[0])
+        shape = network.specs[end.outputs[0]].shape
+        plain = rest and all(network.specs[tensor].shape == shape for tensor in rest)
+        if plain and not any(
+            n in pending for n in network.needed(network.inputs, rest)
+        ):
+            end, others = reader, rest
+            reader = network.only_reader(end)
+    # A linear layer that reads the target may end with a ReLU of its own.
+    is_activation = reader is not None and facts[reader].role is Role.POINTWISE
+    rectified = (
+        is_activation and reader is not None and facts[reader].activation in _RECTIFIERS
+    )
+    return Tail(node, norm, others, end, rectified)
+
+
+def _is_own_norm(structure: Structure, node: Node, axis: int) -> bool:
+    """Whether a node is batch norm along `axis` that is used only here."""
+    facts, network = structure.facts[node], structure.network
+    if facts.norm is None or facts.offset is None or network.is_shared(node):
+        return False
+    rank = len(network.specs[node.outputs[0]].shape)
+    return (facts.offset.axis - axis) % rank == 0
+
+
+def rectified_pooling(structure: Structure, node: Node) -> list[Node]:
+    """The ReLU layer, if any, and the max pooling that follow a linear layer.
+
+    A bias and a ReLU keep the order of values, so that pooling may as well come
+    first. The list is empty if the layer is not followed by just these.
+    """
+    network, facts = structure.network, structure.facts
+    chain, reader = [node], network.only_reader(node)
+    if (
+        reader
+        and facts[node].activation == "linear"
+        and facts[reader].role is Role.POINTWISE
+    ):
+        chain.append(reader)
+        reader = network.only_reader(reader)
+    if (
+        reader
+        and facts[reader].takes_max
+        and facts[chain[-1]].activation in _RECTIFIERS
+    ):
+        units = (structure.units.get(each.outputs[0]) for each in (node, reader))
+        return [*chain[1:], reader] if all(units) else []
+    return []

@@ -1,0 +1,1 @@
+"""Scorers, which order the units of a group."""

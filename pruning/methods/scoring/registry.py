@@ -1,0 +1,87 @@
+"""Registers, finds and runs scorers."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import gin
+import numpy as np
+
+from unitprune.graph.groups.structure import Group
+from unitprune.methods.statistics.unit_stats import Statistics, UnitStats
+from unitprune.utils import checks
+
+Scorer = Callable[[UnitStats], np.ndarray]
+
+_SCORERS: dict[str, Scorer] = {}
+
+
+def register_scorer(function: Scorer) -> Scorer:
+    """Makes a scorer known by its name, in Python and (as `@name` too) in gin."""
+    name = function.__name__
+    home = getattr(_SCORERS.get(name), "__module__", function.__module__)
+    if home != function.__module__:
+        raise ValueError(f"{home} already has a scorer {name!r}. Rename this one.")
+    # A notebook cell that runs again registers its function again.
+    with gin.unlock_config(), gin.config.interactive_mode():
+        _SCORERS[name] = gin.configurable(function)
+    return _SCORERS[name]
+
+
+def find_scorer(method: str | Scorer) -> Scorer:
+    """The scorer with this name. A function is returned as it is."""
+    if callable(method):
+        return method
+    if not isinstance(method, str) or method not in _SCORERS:
+        raise ValueError(checks.unknown("scorer", method, _SCORERS))
+    return _SCORERS[method]
+
+
+def scorer_name(scorer: Scorer) -> str:
+    """What results and messages call a scorer. `@lo/mine` is "lo/mine"."""
+    named = getattr(scorer, "func", scorer)
+    name = getattr(named, "__name__", type(named).__name__)
+    return "/".join([*without_gin(named)[0], name])
+
+
+def without_gin(function: Any) -> tuple[list[str], Any]:
+    """The scopes of a gin reference such as `@lo/mine`, and the function in it."""
+    scopes: list[str] = []
+    while getattr(function, "__globals__", None) is vars(gin.config):
+        # gin keeps them only in its wrapper's closure. The innermost are in force.
+        held = inspect.getclosurevars(function).nonlocals
+        scopes, function = held.get("scope_components", scopes), function.__wrapped__
+    return list(scopes), function
+
+
+def distinct_scorers(argument: str, methods: Iterable[str | Scorer]) -> list[Scorer]:
+    """Finds scorers for results that go by name, so two must not share one."""
+    named: dict[str, Scorer] = {}
+    found = []
+    for scorer in map(find_scorer, methods):
+        found.append(named.setdefault(scorer_name(scorer), scorer))
+        if without_gin(found[-1]) != without_gin(scorer):
+            raise ValueError(
+                f"`{argument}` has two scorers named {scorer_name(scorer)!r}. Rename "
+                "one."
+            )
+    return found
+
+
+def score(scorer: Scorer, statistics: Statistics, group: Group) -> np.ndarray:
+    """Runs a scorer on one group, and checks what it returns."""
+    scores = scorer(UnitStats(statistics, group))
+    return checked(scores, group, statistics.keep, f"Scorer {scorer_name(scorer)!r}")
+
+
+def checked(scores: Any, group: Group, keep: np.ndarray, source: str) -> np.ndarray:
+    """Scores as a float array. Those of masked units may be anything."""
+    values = np.asarray(scores, dtype=np.float64)
+    if values.shape != (group.width,):
+        raise ValueError(
+            f"{source} must give one number for each of the {group.width} units of "
+            f"{group.name!r}, but gave shape {values.shape}."
+        )
+    if not np.isfinite(values[keep[group.ids]]).all():
+        raise ValueError(f"{source} gave NaN or infinite scores for {group.name!r}.")
+    return values

@@ -1,0 +1,1 @@
+"""Streamed means, covariances and gradient terms."""

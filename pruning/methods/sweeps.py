@@ -1,0 +1,299 @@
+"""Loss and accuracy as they would be after a cut, with no change to the model."""
+
+import concurrent.futures
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from unitprune import backend
+from unitprune.backend.tensors import Tensor
+from unitprune.graph.execution.nodes import Node
+from unitprune.graph.groups.structure import Group, Keep, Structure
+from unitprune.inputs.examples import Examples
+from unitprune.methods.evaluation.evaluator import loss_and_accuracy, require_finite
+from unitprune.methods.evaluation.metrics import Batch
+from unitprune.methods.repair import local_refit, mean, patterns
+from unitprune.methods.statistics.unit_stats import Statistics
+from unitprune.methods.task.description import Targets, Task
+
+# Refitted kernels that are held at once. More take another pass over the data.
+_KERNEL_BYTES = 512 * 2**20
+
+
+class CutSeries(NamedTuple):
+    """Ever deeper cuts, each to be tried with the same repairs.
+
+    Attributes:
+        cuts: The units that stay. Each cut removes all that the last one did.
+        repairs: The names of the repairs.
+    """
+
+    cuts: Sequence[Keep]
+    repairs: Sequence[str]
+
+
+class _Rung(NamedTuple):
+    """One cut with the repairs that leave kernels alone, as compiled arguments.
+
+    `totals` has, for each entry of `shifts`, views [sets, 2] of the results that it
+    gives. It is empty if another ladder's rung gives them all.
+    """
+
+    dropped: Any
+    lives: list[Tensor]
+    shifts: list[list[Tensor]]
+    totals: list[list[np.ndarray]]
+
+
+class _Refitted(NamedTuple):
+    """One cut with new kernels, and a view [sets, 2] of its results."""
+
+    kernels: list[Tensor]
+    shifts: list[Tensor]
+    totals: np.ndarray
+
+
+class Trials:
+    """Evaluates cuts of some groups.
+
+    For each chunk of examples, what comes before the groups' consumers runs once.
+    Unless they are refitted, the first consumers run once too: a deeper cut
+    subtracts from their products only what its further units gave. Only the layers
+    after them run for every cut. Memory does not grow with the data.
+    """
+
+    def __init__(
+        self, structure: Structure, groups: Iterable[Group], task: Task
+    ) -> None:
+        self._structure, self._task = structure, task
+        self._metrics = loss_and_accuracy(task)
+        self._consumers = structure.consumers_of(groups)
+        self._cached = structure.network.unchanged(self._consumers)
+        self._first = [
+            n for n in self._consumers if not n.host and n.inputs[0] in self._cached
+        ]
+        self._later = [node for node in self._consumers if node not in self._first]
+        self._start = backend.compiled(self._run_start)
+        self._drop = backend.compiled(self._run_drop)
+        self._finish = backend.compiled(self._run_finish)
+        self._refitted = backend.compiled(self._run_refitted)
+
+    def evaluate(
+        self,
+        statistics: Statistics,
+        sets: Sequence[Examples],
+        ladders: Sequence[CutSeries],
+        on_examples: Callable[[float], None] = lambda count: None,
+    ) -> list[np.ndarray]:
+        """For each ladder, the loss and accuracy as [sets, cuts, repairs, 2].
+
+        `on_examples` is told of each number of examples that are done.
+        """
+        totals = [
+            np.zeros((len(sets), len(x.cuts), len(x.repairs), 2)) for x in ladders
+        ]
+        seen: dict[Any, list[list[np.ndarray]]] = {}
+        rungs = [
+            self._rungs(statistics, *pair, seen)
+            for pair in zip(ladders, totals, strict=True)
+        ]
+        refits = self._refits(statistics, ladders, totals)
+        size = sum(
+            4 * np.prod(self._structure.linear(n).kernel.shape) for n in self._consumers
+        )
+        at_once = max(1, _KERNEL_BYTES // int(size))
+        count = sum(len(x.cuts) for x in ladders if "refit" in x.repairs)
+        passes = max(1, -(-count // at_once))
+        for number in range(passes):
+            refitted = list(itertools.islice(refits, at_once))
+            for index, examples in enumerate(sets):
+                # Even chunks: a short last one would cost as many calls as a full one.
+                chunks = max(
+                    1, round(examples.size() / self._structure.network.chunk_size())
+                )
+                for chunk in examples.chunks(-(-examples.size() // chunks)):
+                    labels = _tensors(self._task.targets(chunk))
+                    self._add(
+                        index, chunk.inputs, labels, [] if number else rungs, refitted
+                    )
+                    on_examples(chunk.size / passes)
+        sizes = np.reshape([examples.size() for examples in sets], (-1, 1, 1, 1))
+        return [require_finite(total / sizes) for total in totals]
+
+    def _add(
+        self,
+        index: int,
+        inputs: list[np.ndarray],
+        labels: Any,
+        ladders: list[list[_Rung]],
+        refitted: list[_Refitted],
+    ) -> None:
+        """Adds one chunk of set number `index` to the totals."""
+        cached, whole = self._start(inputs)
+
+        def descend(rungs: list[_Rung]) -> None:
+            products = whole
+            for rung in rungs:
+                if rung.dropped:
+                    products = self._drop((cached, products), rung.dropped)
+                if not rung.totals:
+                    continue
+                found = self._finish(
+                    (cached, products, labels), rung.lives, rung.shifts
+                )
+                for views, each in zip(rung.totals, found, strict=True):
+                    for total in views:
+                        total[index] += np.asarray(each)
+
+        # The calls are too short to fill the cores, so two ladders go at once.
+        with concurrent.futures.ThreadPoolExecutor(2) as pool:
+            list(pool.map(descend, ladders))
+        for cut in refitted:
+            found = self._refitted((cached, labels), cut.kernels, cut.shifts)
+            cut.totals[index] += keras.ops.convert_to_numpy(found)
+
+    def _rungs(
+        self, statistics: Statistics, ladder: CutSeries, totals: np.ndarray, seen: Any
+    ) -> list[_Rung]:
+        """A ladder's rungs. Scorers often agree on a cut, which `seen` remembers."""
+        columns = [i for i, name in enumerate(ladder.repairs) if name != "refit"]
+        cuts, before, ids = (
+            np.array(ladder.cuts),
+            statistics.keep,
+            self._structure.input_ids,
+        )
+        steps = np.concatenate([before[None], cuts[:-1]]) & ~cuts
+        dropped = [_places(steps[:, ids(node)]) for node in self._first]
+        means: dict[Node, np.ndarray] = {}
+        if "mean" in ladder.repairs:
+            cut = {
+                g: m for g, m in statistics.means().items() if not cuts[-1, g.ids].all()
+            }
+            means = mean.mean_shifts(self._structure, cut, before & ~cuts)
+        rungs = []
+        for i in range(len(cuts) if columns else 0):
+            shifts = {"none": {}, "mean": {node: x[i] for node, x in means.items()}}
+            key = cuts[i].tobytes(), *(ladder.repairs[column] for column in columns)
+            is_new = key not in seen
+            views = seen.setdefault(key, [[] for _ in columns])
+            for same, column in zip(views, columns, strict=True):
+                same.append(totals[:, i, column])
+            rungs.append(
+                _Rung(
+                    _tensors([each[i] for each in dropped] if steps[i].any() else []),
+                    _tensors([cuts[i, ids(node)] for node in self._later]),
+                    [
+                        self._shifts(shifts[ladder.repairs[column]])
+                        for column in columns
+                    ],
+                    views if is_new else [],
+                )
+            )
+        return rungs
+
+    def _refits(
+        self,
+        statistics: Statistics,
+        ladders: Sequence[CutSeries],
+        totals: list[np.ndarray],
+    ) -> Iterator[_Refitted]:
+        linear = self._structure.linear
+        for ladder, total in zip(ladders, totals, strict=True):
+            for index, keep in enumerate(
+                ladder.cuts if "refit" in ladder.repairs else ()
+            ):
+                kernels, shifts = statistics.repair("refit", keep)
+                yield _Refitted(
+                    _tensors(
+                        [
+                            kernels.get(n, linear(n).kernel.value)
+                            for n in self._consumers
+                        ]
+                    ),
+                    self._shifts(shifts),
+                    total[:, index, ladder.repairs.index("refit")],
+                )
+
+    def _shifts(self, known: Any) -> list[Tensor]:
+        """A shift for every consumer: zero where none is known."""
+        kernels = {
+            node: self._structure.linear(node).kernel for node in self._consumers
+        }
+        return _tensors(
+            [
+                np.asarray(known.get(n, np.zeros(k.shape[-1])), k.dtype)
+                for n, k in kernels.items()
+            ]
+        )
+
+    def _run_start(self, inputs: list[Tensor]) -> Any:
+        """The unchanging tensors, and the first consumers' products."""
+        network = self._structure.network
+        cached = network.run(network.feed(inputs), self._cached)
+        known = dict(zip(self._cached, cached, strict=True))
+        return known, [
+            self._structure.linear(n).apply(known[n.inputs[0]]) for n in self._first
+        ]
+
+    def _run_drop(self, batch: Any, dropped: Any) -> list[Tensor]:
+        """Takes from each product what the input channels in `dropped` gave."""
+        (known, products), results = batch, []
+        for node, product, places in zip(self._first, products, dropped, strict=True):
+            linear, safe = self._structure.linear(node), keras.ops.maximum(places, 0)
+            rows = keras.ops.take(linear.kernel.value, safe, axis=-2)
+            rows = rows * keras.ops.cast(places >= 0, rows.dtype)[:, None]
+            x = keras.ops.take(known[node.inputs[0]], safe, linear.axis)
+            results.append(product - linear.apply(x, rows))
+        return results
+
+    def _run_finish(self, batch: Any, lives: Any, shifts: Any) -> list[Tensor]:
+        """For each repair, the sums of loss and accuracy."""
+        structure, (known, products, labels), kernels = self._structure, batch, {}
+        for node, live in zip(self._later, lives, strict=True):
+            kernel = structure.linear(node).kernel
+            kernels[node] = kernel.value * keras.ops.cast(live, kernel.dtype)[:, None]
+        # Pooling first serves all repairs, and leaves less to add and to rectify.
+        chains = [patterns.rectified_pooling(structure, node) for node in self._first]
+        products = [
+            c[-1]([x])[0] if c else x for c, x in zip(chains, products, strict=True)
+        ]
+        found = []
+        for each in shifts:
+            shift, given = dict(zip(self._consumers, each, strict=True)), dict(known)
+            for node, chain, product in zip(self._first, chains, products, strict=True):
+                linear, tensor = structure.linear(node), [node, *chain][-1].outputs[0]
+                total = linear.add_bias(product, shift[node])
+                x = linear.activate(total, structure.network.specs[tensor].dtype)
+                given[tensor] = chain[0]([x])[0] if len(chain) == 2 else x
+            outputs = local_refit.run_repaired(structure, given, kernels, shift)
+            found.append(self._totals(labels, outputs))
+        return found
+
+    def _totals(self, targets: Targets, outputs: Sequence[Tensor]) -> Tensor:
+        """The loss and the accuracy, each times the number of examples."""
+        batch = Batch(outputs, targets)
+        (loss, size), (right, count) = (m.measure([], batch) for m in self._metrics)
+        return keras.ops.stack([loss, right * keras.ops.divide_no_nan(size, count)])
+
+    def _run_refitted(self, batch: Any, kernels: Any, shifts: Any) -> Tensor:
+        known, labels = batch
+        kernels, shifts = (
+            dict(zip(self._consumers, x, strict=True)) for x in (kernels, shifts)
+        )
+        outputs = local_refit.run_repaired(self._structure, known, kernels, shifts)
+        return self._totals(labels, outputs)
+
+
+def _places(flags: np.ndarray) -> np.ndarray:
+    """Where each row is True. Rows are filled up with -1, so one trace serves all."""
+    found = np.full((len(flags), max(1, flags.sum(axis=1).max())), -1, np.int32)
+    for row, flag in zip(found, flags, strict=True):
+        row[: flag.sum()] = np.flatnonzero(flag)
+    return found
+
+
+def _tensors(structure: Any) -> Any:
+    return keras.tree.map_structure(keras.ops.convert_to_tensor, structure)

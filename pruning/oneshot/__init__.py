@@ -1,0 +1,1 @@
+"""`prune()`: a smaller model in one call, with no labels and no training."""

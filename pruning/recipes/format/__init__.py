@@ -1,0 +1,1 @@
+"""Reads a recipe's text. It runs no code from it."""

@@ -1,0 +1,1 @@
+"""The modifiers that a recipe is made of."""

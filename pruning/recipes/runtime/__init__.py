@@ -1,0 +1,1 @@
+"""What runs modifiers and sparsity algorithms while a model trains."""

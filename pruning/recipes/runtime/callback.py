@@ -1,0 +1,255 @@
+"""Runs actions on schedule, under `Model.fit` and under our own loop."""
+
+import io
+import logging
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from unitprune import analysis
+from unitprune.methods import masks
+from unitprune.recipes.runtime import state as states
+from unitprune.recipes.runtime.action import Action, Context
+from unitprune.recipes.runtime.sparsifier import Pruning
+from unitprune.training.hooks import Hook, Logs
+from unitprune.utils import checks, files
+
+_log = logging.getLogger(__name__)
+
+
+class ScheduledCallback(Hook):
+    """The base of the recipe and sparsity callbacks.
+
+    The schedule goes on from one `fit` to the next, and skips ahead to a later
+    `initial_epoch`.
+
+    Attributes:
+        steps_done: The training steps so far.
+        actions: What it does, once it is set up.
+        context: Likewise, its model and log.
+    """
+
+    # Whether updates come right after a step, and not just before the next.
+    _after_steps = False
+
+    def __init__(self, steps_per_epoch: int | None, strict: bool) -> None:
+        super().__init__()
+        checks.optional_integers(1, steps_per_epoch=steps_per_epoch)
+        self.steps_done = 0
+        self.actions: Sequence[Action] = ()
+        self.context: Context | None = None
+        self._steps_per_epoch, self._strict = steps_per_epoch, strict
+        self._optimizer: keras.Optimizer | None = None
+
+    def _bind(self, model: keras.Model) -> tuple[Context, Sequence[Action]]:
+        raise NotImplementedError
+
+    @property
+    def _epoch_steps(self) -> int | None:
+        return self._steps_per_epoch or (self.params or {}).get("steps")
+
+    def setup(self, model: keras.Model) -> None:
+        """Attaches it to a model and, if there is one, its optimizer. `fit` does so."""
+        if keras.backend.backend() != "tensorflow":
+            raise ValueError(
+                "Recipes and sparsity callbacks need KERAS_BACKEND=tensorflow."
+            )
+        if self.context is None:
+            if not model.built:
+                raise ValueError(
+                    f"Model {model.name!r} is not built, so it has no weights to mask. "
+                    "Start it with a `keras.Input`, or call it once."
+                )
+            self.set_model(model)
+            self.context, self.actions = self._bind(model)
+            if self._after_steps:
+                self._fire(0)
+        optimizer = model.optimizer if model.compiled else None
+        known = self._optimizer is None or self._optimizer is optimizer
+        if self.actions and not (known and self.context.model is model):
+            raise RuntimeError(
+                "This callback already belongs to another optimizer or model. Make a "
+                "new one after each `compile`."
+            )
+        if self.actions and optimizer is not None and self._optimizer is None:
+            self._optimizer = optimizer
+            if any(isinstance(action, Pruning) for action in self.actions):
+                masks.guard(optimizer)
+                masks.enforce(model, masks.masks(model))
+                model.make_train_function(force=True)
+
+    def shrink(self) -> keras.Model:
+        """A new, narrower model without the units that `filter` masks hold at zero."""
+        return analysis.remove_masked(self.model, self._ready().data)
+
+    def state_dict(self) -> states.State:
+        """The weights and masks (`model`), `optimizer` and schedule (`sparsity`)."""
+        return {**states.of_model(self._ready().model), "sparsity": self._schedule()}
+
+    def load_state_dict(self, state: states.State, source: str = "The state") -> None:
+        """Takes back what `state_dict` gave, to go on from there."""
+        model = self._ready().model
+        if (
+            "model" in state
+            and self._strict
+            and self._prunes
+            and not states.has_masks(state)
+        ):
+            raise RuntimeError(
+                f"{source} has no masks, so training would go on with others than it "
+                "had. To start from dense weights, pass "
+                "`disable_strict_checkpoint_loading=True`."
+            )
+        if "sparsity" in state:
+            self._check_schedule(state["sparsity"], source)
+        states.restore_model(model, state, source)
+        if "sparsity" in state:
+            self._set_schedule(state["sparsity"])
+            _log.info("Restored the sparsity schedule at step %d.", self.steps_done)
+        else:
+            _log.info("%s has no sparsity schedule, so that stays as it is.", source)
+            for action in self.actions:
+                if isinstance(action, Pruning):
+                    states.restore_masks(action.sparsifier, model, state)
+        masks.enforce(model, masks.masks(model))
+
+    def save(self, path: files.PathLike) -> None:
+        """Writes `state_dict` to one .npz file, atomically."""
+        files.write(path, states.to_bytes(self.state_dict()))
+
+    def load(self, path: files.PathLike, model: keras.Model | None = None) -> int:
+        """Restores what `save` wrote. Returns the `initial_epoch` for `fit`.
+
+        Args:
+            path: The file.
+            model: The compiled model, unless the callback is set up already.
+        """
+        state = states.read(path, str(path))
+        steps = int(state.get("sparsity", {}).get("steps_per_epoch", 0))
+        self._steps_per_epoch = self._steps_per_epoch or steps or None
+        if model is not None:
+            self.setup(model)
+        self.load_state_dict(state, str(path))
+        return self.steps_done // steps if steps else 0
+
+    def get_state(self) -> dict[str, Any]:
+        self._ready().log.flush()
+        return {"sparsity": states.to_bytes({"sparsity": self._schedule()})}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        stored = states.read(io.BytesIO(state["sparsity"]), "The checkpoint")
+        self._set_schedule(stored["sparsity"])
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        self.setup(self.model)
+        for action in self.actions:
+            action.begin()
+        # The weights may have been loaded since the masks were set.
+        masks.enforce(self.model, masks.masks(self.model) if self.actions else [])
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        first = epoch * (self._epoch_steps or 0)
+        if first > self.steps_done == 0:
+            self._skip_to(first)
+        self._first_step = self.steps_done
+
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        self._fire(self.steps_done)
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        done = batch + 1
+        if self.model.steps_per_execution > 1:  # The last execution may be short.
+            done = min(done, self._epoch_steps or done)
+        self.steps_done = self.step(done)
+        for action in self.actions:
+            action.after_step()
+        self._fire(self.steps_done, only_ends=not self._after_steps)
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        given = self._conclude(())
+        history = getattr(self.model, "history", None)
+        if self._prunes and history is not None:
+            # It comes after all other callbacks, which may restore earlier weights.
+            def after_all(logs: Logs = None) -> None:
+                del history.on_train_end
+                self._conclude(given)
+
+            history.on_train_end = after_all
+
+    @property
+    def _prunes(self) -> bool:
+        return any(isinstance(action, Pruning) for action in self.actions)
+
+    def _ready(self) -> Context:
+        if self.context is None:
+            raise ValueError(
+                "The callback has no model yet. Call `setup(model)` first."
+            )
+        return self.context
+
+    def _conclude(self, given: Sequence[str]) -> list[str]:
+        messages = list(filter(None, (action.conclude() for action in self.actions)))
+        self._ready().log.flush()
+        for message in messages:
+            if message not in given:
+                warnings.warn(message, stacklevel=2)
+        return messages
+
+    def _due(self, step: int) -> list[tuple[int, Action]]:
+        """The actions that owe an update, in the order in which they came due."""
+        latest = ((action.timing.latest(step), action) for action in self.actions)
+        due = [
+            (at, action)
+            for at, action in latest
+            if at is not None and at != action.done
+        ]
+        return sorted(due, key=lambda pair: pair[0])
+
+    def _fire(self, step: int, only_ends: bool = False) -> None:
+        for at, action in self._due(step):
+            if not only_ends or (action.early and action.timing.is_over(step)):
+                action.update(step)
+                action.done = at
+
+    def _skip_to(self, step: int) -> None:
+        """Repeats each last update before a step, which finds the masks again."""
+        self.steps_done = step
+        for at, action in self._due(step - 1):
+            if isinstance(action, Pruning) or not action.lasting:
+                action.update(at)
+            action.done = at
+
+    def _schedule(self) -> dict[str, np.ndarray]:
+        state = {
+            "step": np.array(self.steps_done),
+            "steps_per_epoch": np.array(
+                self._ready().steps_per_epoch or self._epoch_steps or 0
+            ),
+            "done": np.array([-1 if a.done is None else a.done for a in self.actions]),
+        }
+        for index, action in enumerate(self.actions):
+            state.update({f"{index}/{k}": x for k, x in action.get_state().items()})
+        return state
+
+    def _check_schedule(self, state: Mapping[str, np.ndarray], source: str) -> None:
+        own, stored = (
+            {k: None if k.endswith("starts") else np.shape(x) for k, x in each.items()}
+            for each in (self._schedule(), state)
+        )
+        if own != stored:
+            raise ValueError(
+                f"{source} is from another recipe, algorithm or model. Make the "
+                "callback as it was when the state was saved."
+            )
+
+    def _set_schedule(self, state: Mapping[str, np.ndarray]) -> None:
+        self.steps_done = int(state["step"])
+        for index, (action, done) in enumerate(
+            zip(self.actions, state["done"], strict=True)
+        ):
+            action.done = int(done) if action.lasting and done >= 0 else None
+            own = (key for key in state if key.startswith(f"{index}/"))
+            action.set_state({key.partition("/")[2]: state[key] for key in own})

@@ -1,0 +1,135 @@
+"""The search for a speed-up, on a made-up machine whose times are known."""
+
+import keras
+import numpy as np
+import pytest
+
+import unitprune
+from tests import zoo
+from unitprune.backend import litert
+from unitprune.backend.macs import counter
+from unitprune.graph.groups import costs, discovery
+from unitprune.inputs.examples import Chunk
+from unitprune.methods.allocation.speed import SpeedBudget
+from unitprune.methods.evaluation import timing
+
+
+def seconds(variables):
+    """Each call costs 300, and a weight 1, or 5 in a kernel that reads 40 inputs."""
+    return 300 + sum(
+        np.prod(v.shape) * (5 if v.shape[0] == 40 else 1)
+        for v in variables
+        if len(v.shape) > 1
+    )
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    monkeypatch.setattr(
+        timing.Runtime,
+        "runners",
+        lambda self, jobs: [seconds(job.variables) for job in jobs],
+    )
+    monkeypatch.setattr(
+        timing, "take_turns", lambda times, *_: np.array([times], float)
+    )
+
+
+def two_branches():
+    inputs = keras.Input((40,))
+    slow = keras.layers.Dense(48, "tanh", name="slow")(inputs)
+    fast = keras.layers.Dense(48, "tanh", name="fast")(
+        keras.ops.pad(inputs, ((0, 0), (0, 1)))
+    )
+    return zoo.head(inputs, keras.layers.Concatenate()([slow, fast]))
+
+
+def test_the_cut_is_just_fast_enough_and_comes_from_the_slow_layer(machine):
+    model = two_branches()
+
+    result = unitprune.prune(model, zoo.batch(model, 400)[0], speedup=1.5, round_to=2)
+
+    assert 1.5 <= seconds(model.weights) / seconds(result.model.weights) <= 1.5 * 1.05
+    assert (
+        result.model.get_layer("slow").units < 32 < result.model.get_layer("fast").units
+    )
+
+
+def test_an_unreachable_speedup_says_what_can_be_reached(machine):
+    model = two_branches()
+    most = seconds(model.weights) / (300 + (200 + 41 + 6))
+
+    with pytest.raises(
+        ValueError, match=f"the most is about {int(100 * most) / 100:g} in keras"
+    ):
+        unitprune.prune(model, zoo.batch(model, 40)[0], speedup=99)
+    with pytest.raises(ValueError, match="more than 1"):
+        unitprune.prune(model, zoo.batch(model, 40)[0], speedup=0.5)
+
+
+@pytest.mark.parametrize(
+    "name", ["attention", "recurrent", "inverted_residual", "sliced", "video"]
+)
+def test_every_kind_of_layer_can_be_timed(name, monkeypatch):
+    """A call takes 1e6 and 7 for each MAC that it runs, so no one rate would fit."""
+
+    def duration(job):
+        inputs = list(map(keras.ops.convert_to_tensor, job.inputs))
+        return 1e6 + 7 * counter.count(job.function, inputs)
+
+    monkeypatch.setattr(
+        timing.Runtime, "runners", lambda self, jobs: list(map(duration, jobs))
+    )
+    monkeypatch.setattr(timing, "take_turns", lambda times, *_: np.array([times]))
+    structure, _ = discovery.open_model(zoo.MODELS[name](), None)
+    free = [g for g in structure.groups if g.maskable]
+    sample = Chunk([zoo.batch(structure.model)[0]], None)
+    budget = SpeedBudget(
+        structure, free, timing.Runtime("keras", 3), sample, 3, structure
+    )
+    full = np.array([group.width for group in free])
+    narrowest = np.array([widths[0] for widths in budget.widths])
+    work = costs.by_width(structure, free, "macs")
+
+    for index in range(len(free)):
+        narrower = np.where(np.arange(len(free)) == index, narrowest, full)
+        saved = 7 * 3 * (work(full) - work(narrower))
+        change = budget.cost.change(full, index, narrower[index] - full[index])
+        assert budget.cost(full) - budget.cost(narrower) == pytest.approx(saved, 0.1)
+        assert -change == pytest.approx(saved, 0.1)
+    assert (narrowest < full).any()
+
+
+@pytest.mark.parametrize(("name", "error"), [("litert", 1e-4), ("litert_int8", 0.2)])
+def test_litert_runs_the_model_itself(name, error):
+    structure, _ = discovery.open_model(zoo.MODELS["residual"](), None)
+    x = zoo.batch(structure.model, 4)[0]
+
+    (found,) = timing.Runtime(name, 4).runner(structure, Chunk([x], None))().values()
+
+    np.testing.assert_allclose(found, zoo.predict(structure.model, x), atol=error)
+
+
+def test_a_crash_in_litert_is_an_error_and_not_the_end_of_the_process(monkeypatch):
+    monkeypatch.setattr(litert, "_TRIAL", "import os; os.abort()")
+
+    with pytest.raises(ValueError, match="interpreter crashes on this model"):
+        litert.interpreter(b"")
+
+
+def test_timing_stops_once_the_ratio_is_known(monkeypatch):
+    clock, rng = [0.0], np.random.default_rng(0)
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
+
+    def taking(mean, noise):
+        return lambda: clock.append(clock.pop() + rng.normal(mean, noise))
+
+    def measure(noise):
+        runners = [taking(3, noise), taking(2, 0)]
+        return timing.take_turns(runners, 3, 1e9, lambda x: x.error < 0.01)
+
+    steady, noisy = measure(0.01), measure(0.2)
+
+    assert len(steady) == 20
+    assert 100 <= len(noisy) <= 220  # (1.25 * 0.1 / 0.01) ** 2 is 156.
+    assert timing.Ratio.of(noisy).median == pytest.approx(1.5, abs=0.03)
