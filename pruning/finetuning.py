@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from unitprune.backend import random_states
 from unitprune.graph.groups import discovery
 from unitprune.graph.groups.structure import Structure
 from unitprune.graph.surgery import shrink
@@ -22,6 +23,7 @@ from unitprune.utils import checks
 _NOT_BETTER = "Fine-tuning did not improve {}, so the model is as it was before."
 
 
+@random_states.preserved()
 def finetune(
     result: Result,
     data: Any,

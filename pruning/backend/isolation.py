@@ -12,10 +12,10 @@ import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
-from unittest import mock
 
 import keras
 
+from unitprune.backend import keras_internals
 from unitprune.backend.tensors import Tensor
 
 _SEED_STATE = "seed_generator_state"
@@ -100,5 +100,5 @@ def _stateless_tf_samplers(seeds: Iterator[int]) -> Iterator[None]:
             kind: functools.partial(sample, kind, getattr(tf.random, kind))
             for kind in _TF_SAMPLERS
         }
-        with mock.patch.multiple(tf.random, **samplers):
+        with keras_internals.patch(tf.random, **samplers):
             yield

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import keras
 
+from unitprune.backend import keras_internals
+
 
 def inner(optimizer: keras.Optimizer) -> keras.Optimizer:
     """The optimizer that makes the updates, inside any loss scaling."""
@@ -24,9 +26,7 @@ def members(optimizer: keras.Optimizer | None) -> list[keras.Optimizer]:
 
 def variables_of(optimizer: keras.Optimizer | None) -> list[keras.Variable]:
     """The weights that an optimizer was built for, in the order of its slots."""
-    # Keras has no public name for this list.
-    built = optimizer is not None and inner(optimizer).built
-    return list(inner(optimizer)._trainable_variables) if built else []
+    return keras_internals.optimized_weights(inner(optimizer)) if optimizer else []
 
 
 class Slots:
@@ -40,13 +40,7 @@ class Slots:
 
     def _add(self, optimizer: keras.Optimizer) -> None:
         weights, own = variables_of(optimizer), set(map(id, optimizer.variables))
-        for kind, listed in vars(optimizer).items():
-            if (
-                not isinstance(listed, list)
-                or len(listed) != len(weights)
-                or kind == "_variables"
-            ):
-                continue
+        for kind, listed in keras_internals.slot_lists(optimizer).items():
             for weight, slot in zip(weights, listed, strict=True):
                 if id(slot) in own:
                     self._slots.setdefault(id(weight), {})[kind] = slot
@@ -82,9 +76,7 @@ def like(old: keras.Optimizer) -> keras.Optimizer:
     """A new, unbuilt optimizer with the same settings."""
     new = type(old).from_config(old.get_config())
     for source, target in zip(members(old), members(new), strict=False):
-        for name, value in vars(source).items():
-            if name.startswith("_exclude_from_weight_decay") and "cache" not in name:
-                setattr(target, name, value)  # The config leaves these out.
+        keras_internals.copy_decay_exclusions(source, target)
     return new
 
 

@@ -1,27 +1,22 @@
 """The layers and variables inside any layer, whether or not it can be traced."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
 import keras
 
-# TensorFlow's index of an object's parts, which it makes again when that is missing.
-_CHECKPOINT_INDEX = (
-    "_self_name_based_restores",
-    "_self_saveable_object_factories",
-    "_self_unconditional_checkpoint_dependencies",
-    "_self_unconditional_deferred_dependencies",
-    "_self_unconditional_dependency_names",
-    "_self_update_uid",
-)
+from unitprune.backend import keras_internals
+
+duplicate = keras_internals.duplicate
+replace_variable = keras_internals.replace_variable
+_SETTINGS_METHODS = {"__init__", "get_config", "from_config", "__dict__", "__weakref__"}
 
 
 def sublayers(layer: Any) -> list[keras.Layer]:
     """The layers that a layer or model holds directly."""
     if isinstance(layer, keras.Model):
         return layer.layers
-    held = keras.tree.flatten(list(vars(layer).values()))
+    held = keras.tree.flatten(list(keras_internals.attributes(layer).values()))
     return list({id(x): x for x in held if isinstance(x, keras.Layer)}.values())
 
 
@@ -48,58 +43,11 @@ def states(layer: keras.Layer) -> list[keras.Variable]:
     return keras.tree.flatten([x.states for x in recurrent if x.stateful and x.built])
 
 
-def twin(layer: Any, kind: type | None = None, **changes: Any) -> Any:
-    """A layer that shares all its parts with this one, but for some attributes."""
-    other: Any = object.__new__(kind or type(layer))
-    vars(other).update({**vars(layer), **changes})
-    return other
-
-
-def duplicate(thing: Any, made: dict[int, Any] | None = None) -> Any:
-    """A copy of a built layer with variables of its own, made without its config."""
-    made = {} if made is None else made
-    again = functools.partial(duplicate, made=made)
-    if id(thing) in made:
-        return made[id(thing)]
-    if isinstance(thing, keras.Variable):
-        settings = {
-            "dtype": thing.dtype,
-            "trainable": thing.trainable,
-            "name": thing.name,
-        }
-        made[id(thing)] = keras.Variable(thing.numpy(), **settings)
-        made[id(thing)].regularizer = thing.regularizer
-        # A pruning mask stays with the original. It wraps the user's constraint.
-        constraint = thing.constraint
-        made[id(thing)].constraint = getattr(constraint, "inner", constraint)
-    elif isinstance(thing, keras.Function | keras.Sequential):
-        made[id(thing)] = keras.models.clone_model(thing, clone_function=again)
-    elif isinstance(thing, keras.Layer | keras.Metric | keras.random.SeedGenerator):
-        made[id(thing)] = twin(thing)
-        own = vars(made[id(thing)])
-        for name, held in list(own.items()):
-            if name in _CHECKPOINT_INDEX:
-                del own[name]
-            else:  # Its earlier calls belong to the original's graph.
-                own[name] = [] if name.endswith("bound_nodes") else again(held)
-    elif isinstance(thing, dict):
-        return {key: again(x) for key, x in thing.items()}
-    elif isinstance(thing, list) or type(thing) is tuple:
-        return (list if isinstance(thing, list) else tuple)(map(again, thing))
-    return made.get(id(thing), thing)
-
-
-def replace_variable(
-    layer: keras.Layer, old: keras.Variable, new: keras.Variable
-) -> None:
-    """Puts another variable in every place where a layer holds this one."""
-    for _, each in walk(layer):
-        for name, held in list(vars(each).items()):
-            if held is old:
-                vars(each)[name] = new
-            elif isinstance(held, list):
-                for index in [i for i, x in enumerate(held) if x is old]:
-                    list.__setitem__(held, index, new)
+def twin(layer: Any, kind: Any = None, **changes: Any) -> Any:
+    """As `keras_internals.shallow_copy`, or with a `kind` as `as_base_class`."""
+    if kind is not None:
+        return keras_internals.as_base_class(layer, kind)
+    return keras_internals.shallow_copy(layer, **changes)
 
 
 def is_stock(thing: Any) -> bool:
@@ -120,14 +68,9 @@ def stock_class(layer: Any) -> type:
     for kind in type(layer).__mro__:
         if is_stock(kind):
             return type(layer) if kind in (keras.Layer, keras.Operation) else kind
-        methods = {name for name, x in vars(kind).items() if hasattr(x, "__get__")}
-        if methods - {
-            "__init__",
-            "get_config",
-            "from_config",
-            "__dict__",
-            "__weakref__",
-        }:
+        own = keras_internals.attributes(kind)
+        methods = {name for name, x in own.items() if hasattr(x, "__get__")}
+        if methods - _SETTINGS_METHODS:
             break
     return type(layer)
 

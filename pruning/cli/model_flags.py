@@ -76,7 +76,7 @@ def outputs(args: argparse.Namespace) -> str | list[str] | None:
 
 def named_inputs(args: argparse.Namespace) -> list[pathlib.Path]:
     """The paths that the flags name for reading."""
-    names = (args.model, args.data, vars(args).get("validation_data"), *args.imports)
+    names = (args.model, args.data, args.validation_data, *args.imports)
     return [path(name) for name in names if name]
 
 

@@ -7,6 +7,8 @@ import keras
 from unitprune.backend import sublayers
 from unitprune.utils import checks
 
+_KERAS_2 = ("tf_keras", "tensorflow.python.keras")
+
 
 def graph_ends(model: Any) -> tuple[Any, Any]:
     """A model's symbolic inputs and outputs. Refuses what cannot be traced.
@@ -16,7 +18,8 @@ def graph_ends(model: Any) -> tuple[Any, Any]:
     """
     if not isinstance(model, keras.Model):
         kind = f"{type(model).__module__}.{type(model).__qualname__}"
-        old = kind.startswith("tf_keras") or hasattr(model, "_is_graph_network")
+        bases = (base.__module__ for base in type(model).__mro__)
+        old = any(name.startswith(_KERAS_2) for name in bases)
         raise ValueError(
             f"Expected a Keras 3 model, got {kind}{', which is Keras 2' * old}. Build "
             "or load the model with the `keras` package, version 3."

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from unitprune import backend
-from unitprune.backend import optimizer_slots
+from unitprune.backend import keras_internals, optimizer_slots
 from unitprune.backend.tensors import Tensor
 from unitprune.graph.groups.structure import Group, Keep, Structure
 
@@ -181,8 +181,8 @@ def enforce(model: keras.Model, changed: Sequence[Mask]) -> None:
 
 
 def guard(optimizer: keras.Optimizer) -> None:
-    """Makes an optimizer drop masked gradients, which keeps its slots at zero."""
-    if "apply" in vars(optimizer):
+    """Makes an optimizer drop masked gradients, for as long as the masks last."""
+    if optimizer.apply.__module__ == __name__:
         return
     apply_unmasked = optimizer.apply
 
@@ -197,4 +197,4 @@ def guard(optimizer: keras.Optimizer) -> None:
         ]
         return apply_unmasked(grads, trainable_variables)
 
-    optimizer.apply = apply_masked
+    keras_internals.patch(optimizer, apply=apply_masked)

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from unitprune.backend import sublayers
+from unitprune.backend import keras_internals, sublayers
 from unitprune.graph.execution.network import Network
 
 # More examples cost more time, and make the statistics hardly any better.
@@ -106,11 +106,7 @@ class Statistics:
                 return
 
     def _forward(self, weights: Any, state: Any, x: Any) -> list[tf.Tensor]:
-        momentums = [layer.momentum for layer in self._layers]
-        try:
-            for layer in self._layers:
-                layer.momentum = 0.0  # So that the average is the last batch's value.
+        with contextlib.ExitStack() as undo:
+            for layer in self._layers:  # The average is then the last batch's value.
+                undo.enter_context(keras_internals.patch(layer, momentum=0.0))
             return self._model.stateless_call(weights, state, x, training=True)[1]
-        finally:
-            for layer, momentum in zip(self._layers, momentums, strict=True):
-                layer.momentum = momentum

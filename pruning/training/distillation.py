@@ -1,5 +1,6 @@
 """A loss that follows a teacher: Hinton et al. 2015, "Distilling the Knowledge"."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from unitprune.backend import sequence_masks
+from unitprune.backend import keras_internals, sequence_masks
 from unitprune.backend.tensors import Tensor
 from unitprune.graph.execution.network import Network
 from unitprune.graph.groups import discovery
@@ -50,6 +51,7 @@ class Distillation:
         self._model, self._teacher = model, teacher
         self._hardness, self._temperature = hardness, temperature
         self._plain: Any = None
+        self._undo = contextlib.ExitStack()
         self._used = False
         self._pairs = _paired_outputs(teacher, model, keys)
 
@@ -63,9 +65,11 @@ class Distillation:
         if on == (self._plain is not None):
             return
         if on:
-            self._plain, self._model.compute_loss = self._model.compute_loss, self._loss
+            self._plain = self._model.compute_loss
+            self._undo = keras_internals.patch(self._model, compute_loss=self._loss)
         else:
-            self._model.compute_loss, self._plain = self._plain, None
+            self._plain = None
+            self._undo.close()
         self._model.make_train_function(force=True)
 
     def _loss(

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from unitprune.backend import sublayers
+from unitprune.backend import keras_internals, sublayers
 from unitprune.graph.execution import depthwise
 from unitprune.training import updates
 
@@ -24,18 +24,10 @@ def fastest(model: keras.Model, synchronised: bool = False) -> Iterator[None]:
         model: The model.
         synchronised: Whether batch norm spans the replicas, and is not fused.
     """
-    originals = []
-    for owner, name, value in _replacements(model, synchronised):
-        own = vars(owner)
-        originals.append((own, name, own.get(name)))
-        own[name] = value
-    try:
+    with contextlib.ExitStack() as undo:
+        for owner, name, value in _replacements(model, synchronised):
+            undo.enter_context(keras_internals.patch(owner, **{name: value}))
         yield
-    finally:
-        for own, name, original in reversed(originals):
-            own[name] = original
-            if original is None:
-                del own[name]
 
 
 def _replacements(

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from unitprune.backend import keras_internals
 from unitprune.data.split import untuned
 from unitprune.methods.task.description import Targets, Task
 from unitprune.training import distribution, kernels, precision
@@ -39,14 +40,14 @@ class Loop:
         mixed_precision: bool = False,
     ) -> None:
         self._example_losses, self._hooks = loss, hooks
-        self._mixed_precision = mixed_precision
+        self._hooked, self._mixed_precision = model, mixed_precision
         for hook in hooks:
             hook.set_model(model)
         self.use(model)
 
     def use(self, model: keras.Model) -> None:
         """Trains this model from the next step on. The hooks keep the one they have."""
-        self._model, model.compute_loss = model, self._loss
+        self._model = model
         mixed = self._mixed_precision and precision.can_help(model)
         self._precision = precision.mixed if mixed else contextlib.nullcontext
         self._trace()
@@ -65,6 +66,10 @@ class Loop:
             last_step: Where to stop.
             title: For the progress bar. None shows none.
         """
+        with keras_internals.patch(self._hooked, compute_loss=self._loss):
+            self._run(batches, last_step, title)
+
+    def _run(self, batches: tf.data.Dataset, last_step: int, title: str | None) -> None:
         first_step = int(self._model.optimizer.iterations.numpy())
         iterator = iter(untuned(batches))
         for hook in self._hooks:
@@ -118,7 +123,7 @@ class Loop:
         model, optimizer = self._model, self._model.optimizer
         (x, y), weight = _own_share(batch, model.distribute_strategy)
         with tf.GradientTape() as tape:
-            loss = model.compute_loss(x=x, y=y, y_pred=model(x, training=True))
+            loss = self._hooked.compute_loss(x=x, y=y, y_pred=model(x, training=True))
             loss = tf.math.multiply_no_nan(loss, tf.cast(weight, loss.dtype))
             scaled = optimizer.scale_loss(loss)
         weights = model.trainable_weights

@@ -29,9 +29,7 @@ def faster_step(optimizer: keras.Optimizer) -> Callable[..., None] | None:
         # A replica's copy of a weight is not known, and an embedding's is sparse.
         if id(variable) not in known or isinstance(gradient, tf.IndexedSlices):
             return plain(gradient, variable, rate)
-        handles = {
-            k.lstrip("_"): x.value.handle for k, x in known[id(variable)].items()
-        }
+        handles = {kind: x.value.handle for kind, x in known[id(variable)].items()}
         shared = {"var": variable.handle, "grad": gradient}
         kernel(optimizer, handles)(**shared, lr=tf.cast(rate, tf.float32))
 

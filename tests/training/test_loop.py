@@ -107,3 +107,13 @@ def test_mixed_precision_stays_off_where_it_is_slower(
 
     assert precision.can_help(zoo.chain((2, 2, 4), layer())) == (reason is None)
     assert reason in caplog.text if reason else "float32" not in caplog.text
+
+
+def test_the_model_has_its_own_loss_again_after_each_run():
+    model = compiled()
+    loop, batches = loop_for(model, [])
+
+    for last_step in (1, 2):
+        loop.run(batches, last_step, None)
+
+        assert model.compute_loss.__self__ is model

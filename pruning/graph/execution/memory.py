@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from unitprune.backend import shapes, sublayers
+from unitprune.backend import keras_internals, shapes, sublayers
 from unitprune.graph.execution.nodes import Node, Piece, fill
 
 # A prime batch size, by which the tensors that grow with the batch can be told.
@@ -66,7 +66,7 @@ def _traced(
     for shape in given:
         shape[:1] = [size and size * batch // batch_size for size in shape[:1]]
     # Whatever `call` stores goes to a copy.
-    node = dataclasses.replace(node, op=sublayers.twin(node.op))
+    node = dataclasses.replace(node, op=keras_internals.shallow_copy(node.op))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

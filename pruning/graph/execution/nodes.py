@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from unitprune import backend
-from unitprune.backend import isolation, sublayers
+from unitprune.backend import isolation, keras_internals, sublayers
 from unitprune.backend.tensors import Tensor
 from unitprune.graph.execution import depthwise, fixed_batch
 
@@ -103,7 +103,11 @@ class Node:
     @functools.cached_property
     def _fastest(self) -> Any:
         faster = depthwise.faster_op(self.op)
-        return sublayers.twin(self.op, convolution_op=faster) if faster else self.op
+        return (
+            keras_internals.shallow_copy(self.op, convolution_op=faster)
+            if faster
+            else self.op
+        )
 
     @functools.cached_property
     def _needs_isolation(self) -> bool:
