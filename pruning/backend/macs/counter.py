@@ -23,5 +23,7 @@ def count(function: Callable[[list[Any]], Any], inputs: Sequence[Any]) -> int:
     Raises:
         ValueError: The function calls code that the backend cannot look into.
     """
-    counter = importlib.import_module(f"{__name__}_{keras.backend.backend()}")
+    counter = importlib.import_module(
+        f".{keras.backend.backend()}_counter", __package__
+    )
     return counter.count(function, list(inputs))
