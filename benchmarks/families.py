@@ -1,6 +1,7 @@
 """Cuts a quarter of every group in each `keras.applications` family, and times cuts."""
 
 import argparse
+import collections
 import pathlib
 import tempfile
 from collections.abc import Callable
@@ -43,16 +44,18 @@ def shrinking_share(
 ) -> float:
     """The share of the MACs that lies in layers that became cheaper."""
     wide, narrow = (discovery.open_model(each, data)[0] for each in (model, small))
-    macs = np.array(
-        [
-            [
-                costs.node_macs(s, n, s.keep_all()) or 0
-                for s, n in zip((wide, narrow), pair, strict=True)
-            ]
-            for pair in wide.network.twins(narrow.network).items()
-        ]
+    after = collections.defaultdict[str, list[int]](list)
+    for node in narrow.network.nodes:
+        after[node.path].append(costs.node_macs(narrow, node, narrow.keep_all()) or 0)
+    pairs = [
+        (before, after[node.path].pop(0))
+        for node in wide.network.nodes
+        if (before := costs.node_macs(wide, node, wide.keep_all())) and after[node.path]
+    ]
+    macs = np.array(pairs)
+    return float(
+        macs[macs[:, 1] < macs[:, 0], 0].sum() / costs.macs(wide, wide.keep_all())
     )
-    return float(macs[macs[:, 1] < macs[:, 0], 0].sum() / macs[:, 0].sum())
 
 
 def family(name: str) -> None:

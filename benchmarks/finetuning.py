@@ -11,7 +11,8 @@ import unitprune
 from benchmarks.step_timer import StepTimer
 from unitprune.experiments.common import setup
 from unitprune.graph.groups.structure import Structure
-from unitprune.graph.surgery import planning, shrink
+from unitprune.graph.surgery import planning, rebuild, shrink
+from unitprune.graph.surgery.edits import Edits
 from unitprune.methods import masks
 from unitprune.methods.evaluation import timing
 from unitprune.training import narrowing
@@ -42,7 +43,10 @@ def step_ratio(case: setup.Setup, keep: np.ndarray) -> float:
     masked = shrink.copy(case.structure)
     masks.apply(masked, keep)
     fast = narrowing.fast_widths(masked, keep)
-    sides = [stepper(case, x) for x in (masked, shrink.copy(case.structure, fast))]
+    sides = [
+        stepper(case, x)
+        for x in (masked, rebuild.rebuild(case.structure, Edits(fast)).structure)
+    ]
     times = np.array([[seconds() for seconds in sides] for _ in range(ROUNDS + 1)])
     return timing.Ratio.of(times[1:]).median
 

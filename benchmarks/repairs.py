@@ -16,10 +16,10 @@ import unitprune
 from benchmarks.oneshot_models import Case, read
 from unitprune.graph.groups import discovery
 from unitprune.graph.surgery import planning
-from unitprune.methods import masks
-from unitprune.methods.repair import biases, mean
+from unitprune.methods.repair import apply, biases
+from unitprune.methods.repair import registry as repairs
 from unitprune.methods.statistics.activations import Collector
-from unitprune.methods.statistics.unit_stats import Statistics
+from unitprune.methods.statistics.cache import Statistics
 
 PRETRAINED = {
     "mobilenet": ("hf://timm/mobilenetv3_small_100.lamb_in1k", "imagenet", 1000),
@@ -100,8 +100,7 @@ def with_means(case: Case, plan: unitprune.Plan) -> keras.Model:
     statistics = Statistics(
         Collector(structure, examples), structure.cut_groups(keep), 0
     )
-    mean.in_place(structure, statistics.repair("mean", keep), keep)
-    masks.apply(structure, keep)
+    apply.mask_and_repair(structure, keep, repairs.compute("mean", statistics, keep))
     return unitprune.remove_masked(structure.model, examples)
 
 

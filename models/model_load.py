@@ -11,6 +11,7 @@ from unitprune import data
 from unitprune.data.sources import find_source
 from unitprune.graph.groups import discovery
 from unitprune.graph.surgery import shrink
+from unitprune.graph.surgery.edits import Edits
 from unitprune.graph.surgery.plan import Plan
 from unitprune.graph.tracing import tracer
 from unitprune.inputs.signature import graph_ends, has_graph
@@ -89,7 +90,7 @@ class Stored:
             return model
         network = tracer.trace_at(model, [self.record.dataset.image_shape])
         structure = discovery.find_groups(network)
-        return shrink.shrink(structure, masks.current(structure)).model
+        return shrink.shrink(structure, Edits(masks.current(structure))).model
 
     def load(self) -> keras.Model:
         """The model, uncompiled. From a checkpoint it comes with its masks."""

@@ -22,13 +22,15 @@ if TYPE_CHECKING:
     from unitprune.graph.groups.rules import rule
     from unitprune.graph.surgery.plan import Plan
     from unitprune.methods.masks import masks
+    from unitprune.methods.repair.registry import Consumer, register_repair
     from unitprune.methods.scoring.registry import register_scorer
-    from unitprune.methods.statistics.unit_stats import UnitStats
+    from unitprune.methods.scoring.unit_stats import UnitStats
     from unitprune.oneshot.call import Result, prune
     from unitprune.pruner import UnitPruner
 
 __all__ = [
     "Analysis",
+    "Consumer",
     "Flow",
     "Plan",
     "Result",
@@ -41,6 +43,7 @@ __all__ = [
     "masks",
     "plan_removal",
     "prune",
+    "register_repair",
     "register_scorer",
     "remove_masked",
     "remove_units",
@@ -53,7 +56,9 @@ _HOMES = {
     "Plan": "graph.surgery.plan",
     "Result": "oneshot.call",
     "UnitPruner": "pruner",
-    "UnitStats": "methods.statistics.unit_stats",
+    "UnitStats": "methods.scoring.unit_stats",
+    "Consumer": "methods.repair.registry",
+    "register_repair": "methods.repair.registry",
     "add_biases": "analysis",
     "analyze": "analysis",
     "apply_plan": "analysis",

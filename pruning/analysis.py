@@ -10,6 +10,7 @@ import numpy as np
 from unitprune.graph.groups import costs, discovery
 from unitprune.graph.groups.structure import Group, Keep, Structure
 from unitprune.graph.surgery import planning, shrink
+from unitprune.graph.surgery.edits import Edits
 from unitprune.graph.surgery.plan import Plan
 from unitprune.methods import masks
 from unitprune.methods.repair import biases
@@ -122,7 +123,7 @@ def remove_units(
         data: Examples, needed only where the model leaves its input size open.
     """
     structure, examples = discovery.open_model(model, data)
-    return shrink.shrink(structure, _without(structure, units), examples).model
+    return shrink.shrink(structure, Edits(_without(structure, units)), examples).model
 
 
 def plan_removal(
@@ -147,10 +148,7 @@ def apply_plan(
     """
     plan = plan if isinstance(plan, Plan) else Plan.load(plan)
     structure, examples = discovery.open_model(model, data)
-    keep = planning.keep_of(structure, plan)
-    return shrink.shrink(
-        structure, keep, examples, planning.biases_of(structure, plan)
-    ).model
+    return shrink.shrink(structure, planning.edits_of(structure, plan), examples).model
 
 
 def _without(structure: Structure, units: Mapping[str, Iterable[int]]) -> Keep:
@@ -179,7 +177,7 @@ def _without(structure: Structure, units: Mapping[str, Iterable[int]]) -> Keep:
 def remove_masked(model: keras.Model, data: Any = None) -> keras.Model:
     """Returns a copy without the units that the model's masks hold at zero."""
     structure, examples = discovery.open_model(model, data)
-    return shrink.shrink(structure, masks.current(structure), examples).model
+    return shrink.shrink(structure, Edits(masks.current(structure)), examples).model
 
 
 def _indices(name: str, indices: Any, width: int) -> np.ndarray:

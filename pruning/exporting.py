@@ -308,7 +308,7 @@ def _at_inference(structure: Structure) -> keras.Model:
     """
     model = structure.model
     if any(node.arguments[1].get("training") for node in structure.network.nodes):
-        model = rebuild.rebuild(structure, structure.keep_all(), at_inference=True)
+        model = rebuild.rebuild(structure, at_inference=True).model
     calls = (
         inspect.signature(layer.call).parameters for _, layer in sublayers.walk(model)
     )

@@ -13,19 +13,19 @@ import numpy as np
 
 from unitprune import analysis
 from unitprune.graph.groups import discovery
-from unitprune.graph.groups.structure import Group, Keep, Structure
+from unitprune.graph.groups.structure import Group, Structure
 from unitprune.graph.surgery import planning
 from unitprune.graph.surgery.plan import Plan
 from unitprune.inputs.examples import Examples
 from unitprune.methods import masks
-from unitprune.methods.repair import biases
-from unitprune.methods.repair import mean as repairs
+from unitprune.methods.repair import apply, biases, mean
+from unitprune.methods.repair import registry as repairs
 from unitprune.methods.scoring import registry, selection
 from unitprune.methods.scoring.layer_choice import Layers, choose_layers
 from unitprune.methods.scoring.registry import Scorer
 from unitprune.methods.scoring.scorers import norm_score, random_score
 from unitprune.methods.statistics.activations import Collector
-from unitprune.methods.statistics.unit_stats import Statistics
+from unitprune.methods.statistics.cache import Statistics
 from unitprune.utils import checks
 
 __all__ = [
@@ -57,7 +57,7 @@ class UnitPruner:
             Wherever it is taken, it may also be the name of a repair.
         loss: Replaces the model's compiled loss, or else cross-entropy.
         seed: Drives the `rand` scorer.
-        repair: "none", "mean" or "refit", in place of `is_bp`.
+        repair: "none", "mean", "refit" or a registered repair, in place of `is_bp`.
     """
 
     def __init__(
@@ -123,7 +123,9 @@ class UnitPruner:
         for group in chosen:
             scores = registry.score(scorer, statistics, group)
             keep = selection.without_lowest(keep, group, scores, totals[group])
-        _cut(structure, keep, statistics.repair(repair, keep))
+        apply.mask_and_repair(
+            structure, keep, repairs.compute(repair, statistics, keep)
+        )
 
     def prune_one_unit(
         self,
@@ -162,9 +164,11 @@ class UnitPruner:
         scores = {g: registry.score(scorer, statistics, g) for g in statistics.groups}
         group, unit = selection.lowest_overall(keep, scores, offsets, normalized_scores)
         keep[group.start + unit] = False
-        if repair == "refit":  # Only this group's covariances are needed.
+        if repairs.REPAIRS[repair].changes_kernels:  # Only this group's covariances.
             statistics = statistics.only(group)
-        _cut(structure, keep, statistics.repair(repair, keep))
+        apply.mask_and_repair(
+            structure, keep, repairs.compute(repair, statistics, keep)
+        )
         return group.name, unit
 
     def shrink(self) -> keras.Model:
@@ -255,7 +259,7 @@ def prune_model_with_scores(
             means[group] = _means(structure, group, mean_values, name)
         result[name] = [values, keep[group.ids].astype(np.float32)]
     biases.require_biases(structure, means)
-    _cut(structure, keep, repairs.mean_repair(structure, means, keep))
+    apply.mask_and_repair(structure, keep, mean.mean_repair(structure, means, keep))
     return result
 
 
@@ -284,12 +288,6 @@ def _total(group: Group, factor: Any, count: Any, smallest_count: int) -> int:
         checks.integers(smallest_count, pruning_count=count)
     selection.require_survivor(group, count)
     return int(count)
-
-
-def _cut(structure: Structure, keep: Keep, repair: repairs.Repair) -> None:
-    """Repairs the consumers in place, then masks the units."""
-    repairs.in_place(structure, repair, keep)
-    masks.apply(structure, keep)
 
 
 def _entry(values: Mapping[str, Any] | None, name: str, argument: str) -> Any:

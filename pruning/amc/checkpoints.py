@@ -42,6 +42,6 @@ def load_checkpoint(path: files.PathLike) -> tuple[keras.Model, Plan]:
     structure = discovery.find_groups(
         tracer.trace_at(full, [tuple(x.tolist()) for x in shapes])
     )
-    model = rebuild.rebuild(structure, planning.keep_of(structure, plan))
+    model = rebuild.rebuild(structure, planning.edits_of(structure, plan)).model
     model.set_weights(weights)
     return model, plan

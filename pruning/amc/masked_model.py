@@ -15,9 +15,11 @@ from unitprune.inputs import sampling
 from unitprune.inputs.examples import Examples
 from unitprune.methods import masks
 from unitprune.methods.evaluation.evaluator import Evaluator
-from unitprune.methods.repair import biases, local_refit, mean
+from unitprune.methods.repair import apply, biases
+from unitprune.methods.repair import registry as repairs
+from unitprune.methods.scoring.unit_stats import UnitStats
 from unitprune.methods.statistics.activations import Collector
-from unitprune.methods.statistics.unit_stats import Statistics, UnitStats
+from unitprune.methods.statistics.cache import Statistics
 from unitprune.methods.task.description import describe
 from unitprune.training import batch_norm, feed
 from unitprune.training.loop import Loop, supervised
@@ -73,7 +75,8 @@ class MaskedModel:
             Collector(self.structure, self.sample), list(self._groups.values()), 0
         )
         if self._reconstructs:
-            self._covariances = self._statistics.covariances
+            _ = self._statistics.covariances  # Now, before any episode's masks.
+        self._repair = "refit" if self._reconstructs else "none"
         masks.attach(self.structure, self._groups.values())
         self._start = [keras.ops.convert_to_numpy(v) for v in model.variables]
         self._variables, self._first_keep = (
@@ -96,14 +99,16 @@ class MaskedModel:
 
     def cut(self, keep: Keep) -> None:
         """Masks the units that `keep` leaves out, after any reconstruction."""
-        structure = self.structure
-        if self._reconstructs:
-            cut = structure.cut_groups(keep | ~masks.current(structure))
-            known = {
-                node: self._covariances[node] for node in structure.consumers_of(cut)
-            }
-            mean.in_place(structure, local_refit.local_refit(known, keep), keep)
-        masks.apply(structure, keep)
+        repair = repairs.compute(self._repair, self._statistics, keep)
+        apply.mask_and_repair(self.structure, keep, repair)
+
+    def refitted(self, plan: Plan) -> Structure:
+        """A plan's narrow model, with the layer-by-layer refit of `prune()`."""
+        self.reset()
+        edits = planning.edits_of(self.structure, plan)
+        return apply.rebuild_and_repair(
+            self._statistics, edits, "refit", self.sample
+        ).structure
 
     def evaluate(self) -> tuple[float, float, float]:
         """Top-1 and top-5 accuracy in percent, and the loss."""

@@ -20,13 +20,9 @@ from unitprune.experiments.common.amc_store import Store
 from unitprune.experiments.common.run import Outcome
 from unitprune.experiments.common.setup import PYTHON_ONLY, Options, Setup, prepare
 from unitprune.graph.groups import discovery
-from unitprune.graph.groups.structure import Structure
-from unitprune.graph.surgery import planning, shrink
-from unitprune.graph.surgery.plan import Plan
 from unitprune.graph.tracing import tracer
 from unitprune.methods.evaluation import assessment
 from unitprune.methods.evaluation.evaluator import Evaluator
-from unitprune.methods.repair import layerwise_refit
 from unitprune.models import run_folder
 from unitprune.reports import amc_table, records
 from unitprune.training import tuning
@@ -173,7 +169,7 @@ def _finish(
     narrow = discovery.find_groups(tracer.trace_like(model, setup.structure.network))
     task, datasets = setup.collector.task, setup.datasets
     if refits:
-        other = refitted(env, plan, datasets.sampling.seed)
+        other = env.workbench.refitted(plan)
         _, accuracy, _ = Evaluator(other.network, task)(setup.examples["subset_val2"])
         narrow = other if 100 * accuracy >= best.top1 - 1e-6 else narrow
     if steps := epochs * datasets.steps_per_epoch:
@@ -204,13 +200,3 @@ def _finish(
             folder / amc_table.FINAL_FILE, records.to_csv(amc_table.FinalRow, [row])
         )
     return outcome.save(narrow.model, plan)
-
-
-def refitted(env: AmcEnv, plan: Plan, seed: int) -> Structure:
-    """A plan's narrow model, with the layer-by-layer refit of `prune()`."""
-    bench = env.workbench
-    bench.reset()
-    keep = planning.keep_of(bench.structure, plan)
-    narrow = shrink.shrink(bench.structure, keep, bench.sample)
-    layerwise_refit.refit_model(bench.structure, narrow, keep, bench.sample, seed)
-    return narrow

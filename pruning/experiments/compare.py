@@ -20,7 +20,7 @@ from unitprune.methods import planner
 from unitprune.methods.allocation.budget import Budget, read_shares
 from unitprune.methods.evaluation import assessment
 from unitprune.methods.evaluation.evaluator import Evaluator
-from unitprune.methods.repair.mean import repair_name
+from unitprune.methods.repair.registry import repair_name
 from unitprune.methods.scoring import registry
 from unitprune.methods.scoring.layer_choice import free_groups
 from unitprune.reports import compare_table, records

@@ -22,7 +22,7 @@ from unitprune.experiments.common.sweep_store import Curve, SweepStore, pickle_n
 from unitprune.graph.groups.structure import Group
 from unitprune.methods.scoring import registry, selection
 from unitprune.methods.scoring.layer_choice import Layers, choose_layers
-from unitprune.methods.statistics.unit_stats import Statistics
+from unitprune.methods.statistics.cache import Statistics
 from unitprune.methods.sweeps import CutSeries, Trials
 from unitprune.reports import sweep_table
 from unitprune.utils import checks, files, progress

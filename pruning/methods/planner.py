@@ -6,22 +6,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from unitprune.graph.execution.nodes import Node
 from unitprune.graph.groups import costs
 from unitprune.graph.groups.structure import Group, Keep, Structure
-from unitprune.graph.surgery import rebuild, shrink
+from unitprune.graph.surgery.edits import Edits
 from unitprune.inputs.examples import Chunk, Examples
 from unitprune.methods.allocation import curve_scaling
 from unitprune.methods.allocation.allocator import TOLERANCE, Allocator
 from unitprune.methods.allocation.budget import Budget
 from unitprune.methods.allocation.speed import SpeedBudget
-from unitprune.methods.repair import layerwise_refit, local_refit, mean
-from unitprune.methods.scoring import registry, scorers, selection
+from unitprune.methods.repair import apply, local_refit
+from unitprune.methods.scoring import obs, registry, scorers, selection
 from unitprune.methods.scoring.obs import Curve
 from unitprune.methods.statistics.activations import Collector
-from unitprune.methods.statistics.covariance import Covariance
-from unitprune.methods.statistics.design_matrix import DesignMatrix, Folded
-from unitprune.methods.statistics.unit_stats import Statistics
+from unitprune.methods.statistics.cache import Statistics
 from unitprune.methods.task.description import SelfLabelled, Task
 from unitprune.utils import checks, progress
 
@@ -116,36 +113,16 @@ class Planner:
 
     def cut(self, keep: Keep, repair_name: str) -> Structure:
         """A new, narrow model, checked first and then repaired."""
-        wide = self._structure
-        narrow = shrink.shrink(wide, keep, self._sample)
-        if repair_name != "refit":
-            first = self._statistics.repair(repair_name, keep)
-        else:
-            first = local_refit.local_refit(self._head_starts, keep)
-        twins = rebuild.twin_variables(wide, narrow)
-        for variable, value in mean.new_values(wide, first, keep):
-            twins[id(variable)].assign(rebuild.narrowed(wide, keep, variable, value))
-        if repair_name == "refit":
-            layerwise_refit.refit_model(wide, narrow, keep, self._sample, self._seed)
-        return narrow
+        return apply.rebuild_and_repair(
+            self._statistics, Edits(keep), repair_name, self._sample
+        ).structure
 
     def release(self) -> None:
-        """Frees what only another scorer's curves would need."""
-        if "covariances" in vars(self._statistics):
-            self._statistics.covariances = self._head_starts
-
-    @functools.cached_property
-    def _head_starts(self) -> dict[Node, Covariance]:
-        """The layers that the sequential refit skips or fits poorly get a local one."""
-        wide = self._structure
-        nodes = [
-            node
-            for node in wide.consumers_of(self._groups)
-            if wide.network.is_shared(node)
-            or wide.linear(node).fit != "any"
-            or Folded(DesignMatrix(wide, node)).places > 1
-        ]
-        return {node: self._statistics.covariances[node] for node in nodes}
+        """Frees what only another scorer's curves or another repair would need."""
+        consumers = self._structure.consumers_of(self._groups)
+        self._statistics.forget_covariances(
+            but=[n for n in consumers if local_refit.needs_prefit(self._structure, n)]
+        )
 
     def _score(self, scorer: registry.Scorer, group: Group) -> np.ndarray:
         return registry.score(scorer, self._statistics, group)
@@ -162,20 +139,14 @@ class Planner:
         orders = {
             g: None if own_order else self._order(scorer, g) for g in self._groups
         }
-        curves, covariances = {}, statistics.covariances
+        curves = {}
         with progress.if_slow("ordering units", len(orders), "group") as bar:
             for group, order in orders.items():
-                curves[group] = statistics.curve(group, order)
+                curves[group] = obs.curve(statistics, group, order)
                 bar.advance()
         if self._probes is None or len(curves) < 2:
             return curves
-        return curve_scaling.calibrate(
-            self._structure,
-            curves,
-            covariances,
-            statistics.collector.task.outputs,
-            self._probes,
-        )
+        return curve_scaling.calibrate(statistics, curves, self._probes)
 
     def _by_rank(self, group: Group, scorer: registry.Scorer, allocation: str) -> Curve:
         """A curve whose errors say which group's next step comes first."""

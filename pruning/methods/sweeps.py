@@ -15,8 +15,9 @@ from unitprune.graph.groups.structure import Group, Keep, Structure
 from unitprune.inputs.examples import Examples
 from unitprune.methods.evaluation.evaluator import loss_and_accuracy, require_finite
 from unitprune.methods.evaluation.metrics import Batch
-from unitprune.methods.repair import local_refit, mean, patterns
-from unitprune.methods.statistics.unit_stats import Statistics
+from unitprune.methods.repair import apply, mean, patterns
+from unitprune.methods.repair import registry as repairs
+from unitprune.methods.statistics.cache import Statistics
 from unitprune.methods.task.description import Targets, Task
 
 # Refitted kernels that are held at once. More take another pass over the data.
@@ -35,11 +36,11 @@ class CutSeries(NamedTuple):
     repairs: Sequence[str]
 
 
-class _Rung(NamedTuple):
+class _Cut(NamedTuple):
     """One cut with the repairs that leave kernels alone, as compiled arguments.
 
     `totals` has, for each entry of `shifts`, views [sets, 2] of the results that it
-    gives. It is empty if another ladder's rung gives them all.
+    gives. It is empty if another series's cut gives them all.
     """
 
     dropped: Any
@@ -85,27 +86,27 @@ class Trials:
         self,
         statistics: Statistics,
         sets: Sequence[Examples],
-        ladders: Sequence[CutSeries],
+        all_series: Sequence[CutSeries],
         on_examples: Callable[[float], None] = lambda count: None,
     ) -> list[np.ndarray]:
-        """For each ladder, the loss and accuracy as [sets, cuts, repairs, 2].
+        """For each series, the loss and accuracy as [sets, cuts, repairs, 2].
 
         `on_examples` is told of each number of examples that are done.
         """
         totals = [
-            np.zeros((len(sets), len(x.cuts), len(x.repairs), 2)) for x in ladders
+            np.zeros((len(sets), len(x.cuts), len(x.repairs), 2)) for x in all_series
         ]
         seen: dict[Any, list[list[np.ndarray]]] = {}
-        rungs = [
-            self._rungs(statistics, *pair, seen)
-            for pair in zip(ladders, totals, strict=True)
+        prepared = [
+            self._cuts(statistics, *pair, seen)
+            for pair in zip(all_series, totals, strict=True)
         ]
-        refits = self._refits(statistics, ladders, totals)
+        refits = self._refits(statistics, all_series, totals)
         size = sum(
             4 * np.prod(self._structure.linear(n).kernel.shape) for n in self._consumers
         )
         at_once = max(1, _KERNEL_BYTES // int(size))
-        count = sum(len(x.cuts) for x in ladders if "refit" in x.repairs)
+        count = sum(len(x.cuts) * len(_kernel_columns(x)) for x in all_series)
         passes = max(1, -(-count // at_once))
         for number in range(passes):
             refitted = list(itertools.islice(refits, at_once))
@@ -117,7 +118,11 @@ class Trials:
                 for chunk in examples.chunks(-(-examples.size() // chunks)):
                     labels = _tensors(self._task.targets(chunk))
                     self._add(
-                        index, chunk.inputs, labels, [] if number else rungs, refitted
+                        index,
+                        chunk.inputs,
+                        labels,
+                        [] if number else prepared,
+                        refitted,
                     )
                     on_examples(chunk.size / passes)
         sizes = np.reshape([examples.size() for examples in sets], (-1, 1, 1, 1))
@@ -128,84 +133,85 @@ class Trials:
         index: int,
         inputs: list[np.ndarray],
         labels: Any,
-        ladders: list[list[_Rung]],
+        all_series: list[list[_Cut]],
         refitted: list[_Refitted],
     ) -> None:
         """Adds one chunk of set number `index` to the totals."""
         cached, whole = self._start(inputs)
 
-        def descend(rungs: list[_Rung]) -> None:
+        def run_series(prepared: list[_Cut]) -> None:
             products = whole
-            for rung in rungs:
-                if rung.dropped:
-                    products = self._drop((cached, products), rung.dropped)
-                if not rung.totals:
+            for cut in prepared:
+                if cut.dropped:
+                    products = self._drop((cached, products), cut.dropped)
+                if not cut.totals:
                     continue
-                found = self._finish(
-                    (cached, products, labels), rung.lives, rung.shifts
-                )
-                for views, each in zip(rung.totals, found, strict=True):
+                found = self._finish((cached, products, labels), cut.lives, cut.shifts)
+                for views, each in zip(cut.totals, found, strict=True):
                     for total in views:
                         total[index] += np.asarray(each)
 
-        # The calls are too short to fill the cores, so two ladders go at once.
+        # The calls are too short to fill the cores, so two series go at once.
         with concurrent.futures.ThreadPoolExecutor(2) as pool:
-            list(pool.map(descend, ladders))
+            list(pool.map(run_series, all_series))
         for cut in refitted:
             found = self._refitted((cached, labels), cut.kernels, cut.shifts)
             cut.totals[index] += keras.ops.convert_to_numpy(found)
 
-    def _rungs(
-        self, statistics: Statistics, ladder: CutSeries, totals: np.ndarray, seen: Any
-    ) -> list[_Rung]:
-        """A ladder's rungs. Scorers often agree on a cut, which `seen` remembers."""
-        columns = [i for i, name in enumerate(ladder.repairs) if name != "refit"]
+    def _cuts(
+        self, statistics: Statistics, series: CutSeries, totals: np.ndarray, seen: Any
+    ) -> list[_Cut]:
+        """Prepares a series. Scorers often agree on a cut, which `seen` remembers."""
+        columns = [
+            i for i in range(len(series.repairs)) if i not in _kernel_columns(series)
+        ]
         cuts, before, ids = (
-            np.array(ladder.cuts),
+            np.array(series.cuts),
             statistics.keep,
             self._structure.input_ids,
         )
         steps = np.concatenate([before[None], cuts[:-1]]) & ~cuts
         dropped = [_places(steps[:, ids(node)]) for node in self._first]
         means: dict[Node, np.ndarray] = {}
-        if "mean" in ladder.repairs:
+        if "mean" in series.repairs:
             cut = {
                 g: m for g, m in statistics.means().items() if not cuts[-1, g.ids].all()
             }
             means = mean.mean_shifts(self._structure, cut, before & ~cuts)
-        rungs = []
+        prepared = []
         for i in range(len(cuts) if columns else 0):
             shifts = {"none": {}, "mean": {node: x[i] for node, x in means.items()}}
-            key = cuts[i].tobytes(), *(ladder.repairs[column] for column in columns)
+            key = cuts[i].tobytes(), *(series.repairs[column] for column in columns)
             is_new = key not in seen
             views = seen.setdefault(key, [[] for _ in columns])
             for same, column in zip(views, columns, strict=True):
                 same.append(totals[:, i, column])
-            rungs.append(
-                _Rung(
+            prepared.append(
+                _Cut(
                     _tensors([each[i] for each in dropped] if steps[i].any() else []),
                     _tensors([cuts[i, ids(node)] for node in self._later]),
                     [
-                        self._shifts(shifts[ladder.repairs[column]])
+                        self._shifts(shifts[series.repairs[column]])
                         for column in columns
                     ],
                     views if is_new else [],
                 )
             )
-        return rungs
+        return prepared
 
     def _refits(
         self,
         statistics: Statistics,
-        ladders: Sequence[CutSeries],
+        all_series: Sequence[CutSeries],
         totals: list[np.ndarray],
     ) -> Iterator[_Refitted]:
         linear = self._structure.linear
-        for ladder, total in zip(ladders, totals, strict=True):
-            for index, keep in enumerate(
-                ladder.cuts if "refit" in ladder.repairs else ()
-            ):
-                kernels, shifts = statistics.repair("refit", keep)
+        for series, total in zip(all_series, totals, strict=True):
+            cases = itertools.product(enumerate(series.cuts), _kernel_columns(series))
+            for (index, keep), column in cases:
+                kernels, shifts = repairs.compute(
+                    series.repairs[column], statistics, keep
+                )
                 yield _Refitted(
                     _tensors(
                         [
@@ -214,7 +220,7 @@ class Trials:
                         ]
                     ),
                     self._shifts(shifts),
-                    total[:, index, ladder.repairs.index("refit")],
+                    total[:, index, column],
                 )
 
     def _shifts(self, known: Any) -> list[Tensor]:
@@ -268,7 +274,7 @@ class Trials:
                 total = linear.add_bias(product, shift[node])
                 x = linear.activate(total, structure.network.specs[tensor].dtype)
                 given[tensor] = chain[0]([x])[0] if len(chain) == 2 else x
-            outputs = local_refit.run_repaired(structure, given, kernels, shift)
+            outputs = apply.run_repaired(structure, given, kernels, shift)
             found.append(self._totals(labels, outputs))
         return found
 
@@ -283,8 +289,14 @@ class Trials:
         kernels, shifts = (
             dict(zip(self._consumers, x, strict=True)) for x in (kernels, shifts)
         )
-        outputs = local_refit.run_repaired(self._structure, known, kernels, shifts)
+        outputs = apply.run_repaired(self._structure, known, kernels, shifts)
         return self._totals(labels, outputs)
+
+
+def _kernel_columns(series: CutSeries) -> list[int]:
+    """The indices of the repairs that change kernels, and not just biases."""
+    methods = (repairs.REPAIRS[name] for name in series.repairs)
+    return [index for index, method in enumerate(methods) if method.changes_kernels]
 
 
 def _places(flags: np.ndarray) -> np.ndarray:

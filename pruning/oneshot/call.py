@@ -21,7 +21,7 @@ from unitprune.methods.allocation.speed import SpeedBudget
 from unitprune.methods.evaluation import assessment, judge, sanity
 from unitprune.methods.evaluation.timing import Runtime
 from unitprune.methods.repair import biases
-from unitprune.methods.repair.mean import repair_name
+from unitprune.methods.repair.registry import repair_name
 from unitprune.methods.scoring import registry
 from unitprune.methods.scoring.layer_choice import free_groups
 from unitprune.methods.task.outputs import KINDS, Output
@@ -271,7 +271,8 @@ class _Job:
     def cut(self, budget: Budget, share: float) -> tuple[Keep, Structure]:
         method = self._method
         keep = self._planner.choose(budget, share, method.scorer, method.allocation)
-        self._planner.release()
+        if method.repair == "refit":
+            self._planner.release()
         return keep, self._planner.cut(keep, method.repair)
 
     def choose_runtime(
@@ -301,7 +302,8 @@ class _Job:
             speedup,
             lambda x: self._planner.choose(budget, x, method.scorer, method.allocation),
         )
-        self._planner.release()
+        if method.repair == "refit":
+            self._planner.release()
         return keep, self._planner.cut(keep, method.repair)
 
     def result(

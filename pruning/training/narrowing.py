@@ -10,7 +10,8 @@ from unitprune import backend
 from unitprune.backend import optimizer_slots
 from unitprune.graph.groups import costs
 from unitprune.graph.groups.structure import Keep, Structure
-from unitprune.graph.surgery import rebuild, shrink
+from unitprune.graph.surgery import rebuild
+from unitprune.graph.surgery.edits import Edits
 from unitprune.methods import masks
 from unitprune.training import kernels
 from unitprune.training.hooks import Hook, Logs
@@ -103,14 +104,9 @@ class Narrowing(Hook):
                 twin.set_units(axis, live[self._places(mask.variable)[axis].ravel()])
 
     def _build(self) -> None:
-        model, narrow = (
-            self._structure.model,
-            shrink.copy(self._structure, self._trained),
-        )
-        self._copy, self._twins = (
-            narrow.model,
-            rebuild.twin_variables(self._structure, narrow),
-        )
+        model = self._structure.model
+        narrow = rebuild.rebuild(self._structure, Edits(self._trained))
+        self._copy, self._twins = narrow.model, dict(narrow.variables)
         trained = optimizer_slots.variables_of(model.optimizer)
         with backend.scope(model):
             optimizer = optimizer_slots.like(model.optimizer)

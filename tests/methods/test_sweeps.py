@@ -10,7 +10,7 @@ from unitprune.methods import sweeps
 from unitprune.methods.evaluation.evaluator import Evaluator
 from unitprune.methods.scoring import selection
 from unitprune.methods.statistics.activations import Collector
-from unitprune.methods.statistics.unit_stats import Statistics
+from unitprune.methods.statistics.cache import Statistics
 from unitprune.methods.sweeps import CutSeries, Trials
 
 

@@ -12,7 +12,7 @@ import keras
 from unitprune.experiments.common import provenance
 from unitprune.experiments.common.run import Run
 from unitprune.experiments.common.setup import Options, Setup
-from unitprune.methods.repair.mean import repair_name
+from unitprune.methods.repair.registry import repair_name
 from unitprune.methods.scoring import registry
 from unitprune.methods.scoring.layer_choice import choose_layers
 from unitprune.pruner import UnitPruner

@@ -9,16 +9,16 @@ from unitprune.experiments.common.setup import Setup
 from unitprune.graph.groups.structure import Group
 from unitprune.methods import masks
 from unitprune.methods.evaluation.evaluator import Evaluator
-from unitprune.methods.repair.mean import repair_name
+from unitprune.methods.repair.registry import repair_name
 from unitprune.methods.scoring import registry, selection
 from unitprune.methods.scoring.layer_choice import Layers, choose_layers
-from unitprune.methods.statistics.unit_stats import Statistics
+from unitprune.methods.statistics.cache import Statistics
 from unitprune.methods.sweeps import CutSeries, Trials
 from unitprune.utils import checks
 
 Methods = Sequence[tuple[str | registry.Scorer, bool | str]]
 
-_TAGS = {"none": "", "mean": "_bp", "refit": "_refit"}
+_TAGS = {"none": "", "mean": "_bp"}
 
 
 def read_methods(argument: str, methods: Any) -> dict[registry.Scorer, list[str]]:
@@ -87,6 +87,7 @@ class Probe:
             for repair, (on_train, on_test) in zip(
                 repairs, rises.T.tolist(), strict=True
             ):
-                tag = f"pruning_penalty{_TAGS[repair]}_{registry.scorer_name(scorer)}"
+                suffix = _TAGS.get(repair, f"_{repair}")
+                tag = f"pruning_penalty{suffix}_{registry.scorer_name(scorer)}"
                 penalties.update({tag: on_train, f"{tag}_test": on_test})
         return penalties

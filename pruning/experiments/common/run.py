@@ -14,6 +14,7 @@ from unitprune.experiments.common import outdir, provenance, reporting
 from unitprune.experiments.common.setup import Setup
 from unitprune.graph.groups.structure import Group
 from unitprune.graph.surgery import planning, shrink
+from unitprune.graph.surgery.edits import Edits
 from unitprune.graph.surgery.plan import Plan
 from unitprune.methods import masks
 from unitprune.methods.evaluation import assessment
@@ -210,7 +211,9 @@ class Run:
         self.summaries.scalars(steps, {"test_loss_all": loss, "test_acc_all": accuracy})
         self.summaries.close()
         keep = masks.current(structure)
-        narrow = shrink.shrink(structure, keep, setup.examples["subset_val"])
+        narrow = shrink.shrink(
+            structure, Edits(keep), setup.examples["subset_val"]
+        ).structure
         outcome = Outcome(
             folder / run_folder.MODEL,
             steps,

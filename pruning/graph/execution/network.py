@@ -13,7 +13,7 @@ from unitprune import backend
 from unitprune.backend import sequence_masks
 from unitprune.backend.tensors import Tensor
 from unitprune.graph.execution import memory, vocabularies
-from unitprune.graph.execution.nodes import Entry, Node, Scope, refs
+from unitprune.graph.execution.nodes import Node, Scope, refs
 from unitprune.utils import checks
 
 # The limits for one chunk of examples: on its largest tensor, and on all of them
@@ -212,20 +212,6 @@ class Network:
             if any(self.makers.get(tensor) in found for tensor in node.inputs):
                 found.add(node)
         return found
-
-    def twins(self, copy: "Network") -> dict[Node, Node]:
-        """Pairs each node with that of a copy, by walking back from the outputs."""
-        tensors = dict(zip(self.outputs, copy.outputs, strict=True))
-        matched = {}
-        for node in reversed(self.nodes):
-            known = next((tensors[t] for t in node.outputs if t in tensors), None)
-            lacking = not isinstance(getattr(copy.makers.get(known), "op", None), Entry)  # type: ignore[arg-type]
-            if known is not None and isinstance(node.op, Entry) and lacking:
-                tensors[node.inputs[0]] = known  # The copy has that model inlined.
-            elif known is not None:
-                matched[node] = copy.makers[known]
-                tensors.update(zip(node.inputs, matched[node].inputs, strict=False))
-        return matched
 
     def feed(self, inputs: Sequence[Tensor]) -> dict[int, Tensor]:
         """The starting values for a run on the model's flat `inputs`."""

@@ -261,13 +261,6 @@ class Structure:
         reading = {node for group in groups for node in self.consumers[group]}
         return [node for node in self.every_node if node in reading]
 
-    def twins(self, copy: "Structure") -> dict[Node, Node]:
-        """Pairs each node, and each product inside one, with that of a copy."""
-        found = self.network.twins(copy.network)
-        for node, twin in list(found.items()):
-            found.update(zip(self.inner[node], copy.inner[twin], strict=False))
-        return found
-
     def call_with(
         self,
         node: Node,

@@ -6,6 +6,7 @@ import numpy as np
 
 from unitprune.graph.execution.nodes import Node
 from unitprune.graph.groups.structure import Keep, Structure
+from unitprune.graph.surgery.edits import Edits
 from unitprune.graph.surgery.plan import Plan
 from unitprune.utils import files
 
@@ -30,6 +31,11 @@ def plan_of(structure: Structure, keep: Keep, added_biases: Iterable[str] = ()) 
     )
 
 
+def edits_of(structure: Structure, plan: Plan) -> Edits:
+    """The edits that a plan describes. Refuses one for another model."""
+    return Edits(keep_of(structure, plan), _biases_of(structure, plan))
+
+
 def keep_of(structure: Structure, plan: Plan) -> Keep:
     """The `Keep` that a plan describes. Refuses one for another model."""
     keep, by_place = structure.keep_all(), {g.place: g for g in structure.groups}
@@ -51,7 +57,7 @@ def keep_of(structure: Structure, plan: Plan) -> Keep:
     return keep
 
 
-def biases_of(structure: Structure, plan: Plan) -> list[Node]:
+def _biases_of(structure: Structure, plan: Plan) -> list[Node]:
     """The layers that a plan gives a bias, and that have none yet."""
     products, found = _products(structure), []
     for name in plan.added_biases:

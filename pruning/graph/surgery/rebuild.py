@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -21,35 +21,35 @@ from unitprune.graph.execution.nodes import (
     refs,
 )
 from unitprune.graph.groups.structure import Keep, Structure
+from unitprune.graph.surgery.edits import Edits
+from unitprune.graph.surgery.rebuilt import Rebuilt
 
 _LIVE_SETTINGS = ("activation", "_initializer", "_regularizer", "_constraint")
 _TRAINING_METHODS = ("train_step", "test_step", "compute_loss")
 
 
 def rebuild(
-    structure: Structure,
-    keep: Keep,
-    add_biases: Collection[Node] = (),
-    at_inference: bool = False,
-) -> keras.Model:
-    """A copy with only the units in `keep`. It is not checked: see `shrink`.
+    structure: Structure, edits: Edits | None = None, at_inference: bool = False
+) -> Rebuilt:
+    """A copy with the edits, if any. It is not checked: see `shrink`.
 
     Args:
         structure: The model's structure.
-        keep: The units that stay.
-        add_biases: Layers whose copies get a bias of zeros.
+        edits: What changes.
         at_inference: Whether calls that were fixed to `training=True` lose that.
     """
     _report_losses(structure)
-    builder = _Builder(structure, keep, add_biases, at_inference)
+    edits = edits or Edits(structure.keep_all())
+    builder = _Builder(structure, edits, at_inference)
     with backend.scope(structure.model):
         model = builder.model(structure.network.root)
     # Setting a model's flag sets its layers' too, so go from the outside in.
     for old, new in builder.copies.values():
         if isinstance(new, keras.Layer) and new.trainable != old.trainable:
             new.trainable = old.trainable
-    builder.copy_weights()
-    return model
+    variables = builder.copy_weights()
+    operations = {key: new for key, (_, new) in builder.copies.items()}
+    return Rebuilt(structure, edits, model, operations, variables)
 
 
 def _report_losses(structure: Structure) -> None:
@@ -78,37 +78,23 @@ def narrowed(
     return value
 
 
-def narrow_call(structure: Structure, keep: Keep, node: Node) -> Node:
-    """One call on its own, of a narrow layer that is not built and has no weights."""
-    builder = _Builder(structure, keep, ())
+def narrow_call(structure: Structure, keep: Keep, node: Any) -> Any:
+    """One `Node` or `Whole` on its own, with a narrow layer that is not yet built."""
+    builder = _Builder(structure, Edits(keep))
     return dataclasses.replace(
         node, op=builder.op(node), arguments=builder.arguments(node)
     )
 
 
-def twin_variables(wide: Structure, narrow: Structure) -> dict[int, keras.Variable]:
-    """For the `id` of each of a model's variables, the one in its rebuilt copy."""
-    return {
-        id(old): new
-        for node, twin in wide.network.twins(narrow.network).items()
-        for old, new in zip(
-            *(getattr(n.layer, "variables", ()) for n in (node, twin)), strict=True
-        )
-    }
-
-
 class _Builder:
     def __init__(
-        self,
-        structure: Structure,
-        keep: Keep,
-        biased: Collection[Node],
-        at_inference: bool = False,
+        self, structure: Structure, edits: Edits, at_inference: bool = False
     ) -> None:
-        self._structure, self._keep, self._at_inference = structure, keep, at_inference
-        self._live = keep[structure.renamed].__getitem__
+        self._structure, self._keep = structure, edits.keep
+        self._at_inference = at_inference
+        self._live = edits.keep[structure.renamed].__getitem__
         self._biased = {
-            id(n.layer): structure.linear(n).with_bias or {} for n in biased
+            id(n.layer): structure.linear(n).with_bias or {} for n in edits.added_biases
         }
         # Each original with its copy: models come before what they hold.
         self.copies: dict[int, tuple[Any, Any]] = {}
@@ -223,8 +209,12 @@ class _Builder:
         self.copies[id(old)] = old, new
         return new
 
-    def copy_weights(self) -> None:
-        """Fills the copies' weights, and ties those whose originals are one."""
+    def copy_weights(self) -> dict[int, keras.Variable]:
+        """Fills the copies' weights, and ties those whose originals are one.
+
+        Returns:
+            The new variable for each old one, by that one's `id`.
+        """
         made: dict[int, keras.Variable] = {}
         for old, new in self._layers:
             for source, target in self._pairs(old, new):
@@ -246,6 +236,10 @@ class _Builder:
             for _, each in sublayers.walk(new):
                 if isinstance(each, keras.layers.Normalization) and each.built:
                     each.finalize_state()
+            # These are the states of random generators, and of metrics.
+            others = (_non_weights(layer) for layer in (old, new))
+            made.update((id(a), b) for a, b in zip(*others, strict=False))
+        return made
 
     def _pairs(self, old: keras.Layer, new: keras.Layer) -> Iterator[tuple[Any, Any]]:
         targets = new.weights
@@ -261,6 +255,11 @@ class _Builder:
                 "weights in `build`."
             )
         return zip(old.weights, targets, strict=True)
+
+
+def _non_weights(layer: keras.Layer) -> list[keras.Variable]:
+    weights = set(map(id, layer.weights))
+    return [variable for variable in layer.variables if id(variable) not in weights]
 
 
 def _original(step: Step) -> Any:

@@ -1,56 +1,43 @@
 """The exact cut: a narrower copy of a model, which checks itself."""
 
-from collections.abc import Collection
-
 import numpy as np
 
 from unitprune.graph.execution import tolerance
 from unitprune.graph.execution.network import Network
-from unitprune.graph.execution.nodes import Node
-from unitprune.graph.groups import discovery
-from unitprune.graph.groups.structure import Keep, Structure
+from unitprune.graph.groups.structure import Structure
 from unitprune.graph.surgery import rebuild, verify
-from unitprune.graph.tracing import tracer
+from unitprune.graph.surgery.edits import Edits
+from unitprune.graph.surgery.rebuilt import Rebuilt
 from unitprune.inputs.examples import Examples
 
 
-def copy(structure: Structure, keep: Keep | None = None) -> Structure:
-    """An unchecked, uncompiled copy with no masks, and by default all the units."""
-    model = rebuild.rebuild(structure, structure.keep_all() if keep is None else keep)
-    return discovery.find_groups(tracer.trace_like(model, structure.network))
+def copy(structure: Structure) -> Structure:
+    """An unchecked, uncompiled copy with no masks."""
+    return rebuild.rebuild(structure).structure
 
 
 def shrink(
-    structure: Structure,
-    keep: Keep,
-    examples: Examples | None = None,
-    add_biases: Collection[Node] = (),
-) -> Structure:
-    """Makes a new, uncompiled model with only the units in `keep`.
+    structure: Structure, edits: Edits, examples: Examples | None = None
+) -> Rebuilt:
+    """Makes a new, uncompiled model with the edits, and no repair.
 
     Args:
         structure: The model's structure. The model is left untouched.
-        keep: The units that stay.
+        edits: What changes.
         examples: Data for the check, in place of random values.
-        add_biases: Layers that get a bias of zeros.
-
-    Returns:
-        The new model's structure.
 
     Raises:
         ShrinkError: The result could not be shown to match the original.
     """
-    network = structure.network
-    model = rebuild.rebuild(structure, keep, add_biases)
-    narrow = discovery.find_groups(tracer.trace_like(model, network))
+    network, rebuilt = structure.network, rebuild.rebuild(structure, edits)
     probe = tolerance.probe(network, examples)
     try:
-        verify.check(structure, narrow, keep, probe)
+        verify.check(rebuilt, probe)
     except Exception:  # A user's layer can raise anything.
         if examples is None:
             _require_runs(network, probe)
         raise
-    return narrow
+    return rebuilt
 
 
 def _require_runs(network: Network, made_up: list[np.ndarray]) -> None:

@@ -11,11 +11,11 @@ import keras
 import numpy as np
 
 from unitprune.backend import sublayers
-from unitprune.backend.tensors import Tensor
+from unitprune.backend.tensors import Tensor, to_numpy
 from unitprune.graph.execution import tolerance
 from unitprune.graph.execution.nodes import Node
 from unitprune.graph.groups.linear import along
-from unitprune.graph.groups.structure import Keep, Structure
+from unitprune.graph.surgery.rebuilt import Rebuilt
 
 Pair = tuple[Tensor, Tensor]
 
@@ -24,18 +24,14 @@ class ShrinkError(ValueError):
     """The narrow model could not be shown to compute the right thing."""
 
 
-def check(
-    wide: Structure, narrow: Structure, keep: Keep, probe: Sequence[np.ndarray]
-) -> None:
-    """Raises `ShrinkError` unless `narrow` is `wide` with only the `keep` units.
+def check(rebuilt: Rebuilt, probe: Sequence[np.ndarray]) -> None:
+    """Raises `ShrinkError` unless a rebuilt model is its original with the edits.
 
     Args:
-        wide: The original model.
-        narrow: Its narrow copy.
-        keep: The units of `wide` that stay.
+        rebuilt: Both models.
         probe: A few examples for each input.
     """
-    comparison = _Comparison(wide, narrow, keep)
+    comparison = _Comparison(rebuilt)
     silent = comparison.run(probe, shake=False)
     # Where dead units have silenced a consumer, a match says nothing about it.
     if silent and comparison.run(probe, shake=True) == comparison.consumers:
@@ -48,11 +44,12 @@ def check(
 
 
 class _Comparison:
-    def __init__(self, wide: Structure, narrow: Structure, keep: Keep) -> None:
-        self._wide, self._narrow, self._keep = wide, narrow, keep
-        self._twins = wide.network.twins(narrow.network)
+    def __init__(self, rebuilt: Rebuilt) -> None:
+        wide, keep = rebuilt.original, rebuilt.edits.keep
+        self._wide, self._narrow, self._keep = wide, rebuilt.structure, keep
+        self._copies = rebuilt.nodes
         cut = wide.cut_groups(keep)
-        self.consumers = [n for n in wide.consumers_of(cut) if n in self._twins]
+        self.consumers = [n for n in wide.consumers_of(cut) if n in self._copies]
         self._tolerance = tolerance.of(wide.network)
         self._rng = np.random.default_rng(0)
 
@@ -68,20 +65,20 @@ class _Comparison:
         consumers, silent = set(self.consumers), []
 
         def call(node: Node, xs: list[Tensor]) -> list[Tensor]:
-            if (twin := self._twins.get(node)) is None:
+            if (copy := self._copies.get(node)) is None:
                 return node(xs)
-            twin_xs = [values[tensor] for tensor in twin.inputs]
+            copy_xs = new.run(values, copy.inputs)
             if node in consumers:
-                xs[0], twin_xs[0] = self._consumer_inputs(
-                    node, xs[0], twin_xs[0], shake
+                xs[0], copy_xs[0] = self._consumer_inputs(
+                    node, xs[0], copy_xs[0], shake
                 )
-                if not self._compare_products(node, xs[0], twin_xs[0]):
+                if not self._compare_products(node, xs[0], copy_xs[0]):
                     silent.append(node)
-            results, twin_results = self._reference(node, xs), twin(twin_xs)
+            results, copy_results = self._reference(node, xs), copy(copy_xs)
             if self._is_random(node, xs, results):
-                twin_results = results
+                copy_results = results
             for tensor, own, *pair in zip(
-                node.outputs, twin.outputs, results, twin_results, strict=True
+                node.outputs, copy.outputs, results, copy_results, strict=True
             ):
                 values[own] = self._compare(node, tensor, *pair)
             return results
@@ -113,19 +110,19 @@ class _Comparison:
         return self._wide.network.remask(tensor, zeroed, x)
 
     def _consumer_inputs(
-        self, node: Node, x: Tensor, twin: Tensor, shake: bool
+        self, node: Node, x: Tensor, copy: Tensor, shake: bool
     ) -> Pair:
         tensor, remask = node.inputs[0], self._wide.network.remask
         if shake:
             x = remask(
                 tensor, keras.ops.cast(self._rng.normal(size=x.shape), x.dtype), x
             )
-            twin = remask(tensor, self._kept(tensor, x), twin)
-        return self._zeroed(tensor, x), twin
+            copy = remask(tensor, self._kept(tensor, x), copy)
+        return self._zeroed(tensor, x), copy
 
-    def _compare_products(self, node: Node, x: Tensor, twin_x: Tensor) -> bool:
+    def _compare_products(self, node: Node, x: Tensor, copy_x: Tensor) -> bool:
         """Compares before bias and activation, which could hide a difference."""
-        product = self._narrow.linear(self._twins[node]).apply(twin_x)
+        product = self._narrow.linear(self._copies[node]).apply(copy_x)
         if (
             self._wide.facts[node].activation != "linear"
             or self._wide.linear(node).bias
@@ -133,7 +130,7 @@ class _Comparison:
             self._compare(
                 node, node.outputs[0], self._wide.linear(node).apply(x), product
             )
-        return bool(np.any(np.asarray(product)))
+        return bool(np.any(to_numpy(product)))
 
     def _reference(self, node: Node, xs: list[Tensor]) -> list[Tensor]:
         """What the original layer gives, without the removed units."""
@@ -180,7 +177,7 @@ class _Comparison:
         network = self._wide.network
         if full is None or network.specs[tensor].dtype not in tolerance.LIMITS:
             return narrow
-        expected, units = np.asarray(full), self._wide.units.get(tensor)
+        expected, units = to_numpy(full), self._wide.units.get(tensor)
         if units is not None:
             expected = expected.compress(self._keep[units.ids], units.axis)
         exposed = self._wide.facts[node].linear or tensor in network.outputs
@@ -190,7 +187,7 @@ class _Comparison:
                 f"infinite values at layer {node.path!r}. Check its weights, and "
                 "pass `data=` if it needs real examples."
             )
-        if problem := tolerance.problem(expected, np.asarray(narrow), self._tolerance):
+        if problem := tolerance.problem(expected, to_numpy(narrow), self._tolerance):
             raise ShrinkError(
                 f"The narrow model differs from the original at layer {node.path!r} "
                 f"({type(node.layer).__name__}): {problem}. The original is unchanged. "

@@ -10,9 +10,10 @@ from unitprune.graph.execution.cursor import Cursor
 from unitprune.graph.execution.nodes import Node
 from unitprune.graph.groups.structure import Group, Structure
 from unitprune.inputs.examples import Chunk, Examples
-from unitprune.methods.repair import local_refit
+from unitprune.methods.repair import apply
+from unitprune.methods.repair import registry as repairs
 from unitprune.methods.scoring.obs import Curve
-from unitprune.methods.statistics.covariance import Covariance
+from unitprune.methods.statistics.cache import Statistics
 from unitprune.methods.task import weighting
 from unitprune.methods.task.outputs import Output, differentiable
 from unitprune.utils import progress
@@ -22,10 +23,8 @@ LEVELS = (0.3, 0.65)
 
 
 def calibrate(
-    structure: Structure,
+    statistics: Statistics,
     curves: Mapping[Group, Curve],
-    covariances: Mapping[Node, Covariance],
-    outputs: Sequence[Output],
     examples: Examples,
 ) -> dict[Group, Curve]:
     """Prunes each group alone, repairs it locally, and scales its curve to match.
@@ -33,6 +32,7 @@ def calibrate(
     Only the layers after a group run for it. The `examples` must not be among
     those of the covariances, or a fit with too few rows would look perfect.
     """
+    structure, outputs = statistics.structure, statistics.collector.task.outputs
     network = structure.network
     probes = [
         _Probe(structure, differentiable(outputs), chunk)
@@ -52,9 +52,7 @@ def calibrate(
             for count in counts:
                 keep = structure.keep_all()
                 keep[group.start + curve.order[:count]] = False
-                repair = local_refit.local_refit(
-                    {n: covariances[n] for n in consumers}, keep
-                )
+                repair = repairs.compute("refit", statistics, keep)
                 kernels, shifts = (
                     {node: keras.ops.convert_to_tensor(x) for node, x in part.items()}
                     for part in repair
@@ -98,7 +96,7 @@ class _Probe:
         self, kernels: Mapping[Node, Tensor], shifts: Mapping[Node, Tensor]
     ) -> np.ndarray:
         """Each example's distance from the full model, after a local repair."""
-        values = local_refit.run_repaired(
+        values = apply.run_repaired(
             self._structure, self._known, kernels, shifts, self._tensors
         )
         terms = zip(

@@ -8,7 +8,8 @@ import numpy as np
 
 from unitprune.backend import litert
 from unitprune.graph.groups.structure import Group, Keep, Structure
-from unitprune.graph.surgery import shrink
+from unitprune.graph.surgery import rebuild
+from unitprune.graph.surgery.edits import Edits
 from unitprune.inputs.examples import Chunk
 from unitprune.methods.allocation import allocator
 from unitprune.methods.allocation.latency import LatencyCost
@@ -142,7 +143,8 @@ class SpeedBudget:
         if key not in self._speedups:
             try:
                 run = self._runtime.runner(
-                    shrink.copy(self._structure, keep), self._sample
+                    rebuild.rebuild(self._structure, Edits(keep)).structure,
+                    self._sample,
                 )
             except litert.Crash:
                 return self._speedups.setdefault(key, math.nan)

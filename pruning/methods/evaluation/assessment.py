@@ -21,7 +21,7 @@ def file_size(structure: Structure) -> int | None:
     """The bytes of the model's .keras file, with no optimizer. None if it has none."""
     model = structure.model
     if model.compiled or not has_graph(model):
-        model = rebuild.rebuild(structure, structure.keep_all())
+        model = rebuild.rebuild(structure).model
     with tempfile.TemporaryDirectory() as folder:
         path = pathlib.Path(folder, "model.keras")
         try:

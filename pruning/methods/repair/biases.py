@@ -11,6 +11,7 @@ from unitprune.graph.groups.flow import Role
 from unitprune.graph.groups.linear import along
 from unitprune.graph.groups.structure import Group, Keep, Structure
 from unitprune.graph.surgery import shrink
+from unitprune.graph.surgery.edits import Edits
 from unitprune.inputs.examples import Examples
 from unitprune.methods import masks
 
@@ -85,7 +86,8 @@ def with_biases(
 ) -> tuple[Structure, tuple[str, ...]]:
     """`add_biases` for some groups: the copy's structure, and the changed layers."""
     lacking = lacking_bias(structure, (g for g in among if not g.locked))
-    copy = shrink.shrink(structure, structure.keep_all(), examples, lacking)
+    edits = Edits(structure.keep_all(), lacking)
+    copy = shrink.shrink(structure, edits, examples).structure
     masks.apply(copy, masks.current(structure))
     return copy, tuple(dict.fromkeys(map(structure.network.name, lacking)))
 

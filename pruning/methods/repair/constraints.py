@@ -10,8 +10,7 @@ import numpy as np
 import scipy.linalg
 
 from unitprune.graph.groups.linear import View
-from unitprune.graph.groups.structure import Structure
-from unitprune.graph.surgery import rebuild
+from unitprune.graph.surgery.rebuilt import Rebuilt
 
 Projection = Callable[[np.ndarray], np.ndarray]
 
@@ -46,11 +45,11 @@ def _carries_over(old: keras.Variable, new: keras.Variable) -> bool:
 class Constraints:
     """Those of a narrow model's constraints that the full model's weights satisfy."""
 
-    def __init__(self, wide: Structure, narrow: Structure) -> None:
-        copies = rebuild.twin_variables(wide, narrow)
+    def __init__(self, rebuilt: Rebuilt) -> None:
+        copies = rebuilt.variables
         self._variables = {
             id(new): new
-            for old in wide.model.weights
+            for old in rebuilt.original.model.weights
             if (new := copies.get(id(old))) is not None and _carries_over(old, new)
         }
 

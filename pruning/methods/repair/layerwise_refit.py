@@ -17,6 +17,7 @@ from unitprune.graph.execution.nodes import Node
 from unitprune.graph.groups.flow import Norm
 from unitprune.graph.groups.linear import Linear
 from unitprune.graph.groups.structure import Keep, Structure
+from unitprune.graph.surgery.rebuilt import Rebuilt
 from unitprune.inputs.examples import Examples
 from unitprune.methods.repair import batch_norms, constraints, patterns, ridge
 from unitprune.methods.statistics.design_matrix import (
@@ -36,11 +37,9 @@ _EXAMPLES_PER_SPARE = 8
 _NORM_ROWS = 8192
 
 
-def refit_model(
-    wide: Structure, narrow: Structure, keep: Keep, examples: Examples, seed: int
-) -> None:
-    """Changes the weights of `narrow`, which is `wide` with only the `keep` units."""
-    refit = _Refit(wide, narrow, keep, examples, seed)
+def refit_model(rebuilt: Rebuilt, examples: Examples, seed: int) -> None:
+    """Changes the weights of a rebuilt model, so that it follows its original."""
+    refit = _Refit(rebuilt, examples, seed)
     with progress.if_slow("refitting", len(refit.steps), "layer") as bar:
         refit.constrain()
         for node in refit.steps:
@@ -95,20 +94,14 @@ def _peak_bytes(network: Network) -> dict[Node, int]:
 
 
 class _Refit:
-    def __init__(
-        self,
-        wide: Structure,
-        narrow: Structure,
-        keep: Keep,
-        examples: Examples,
-        seed: int,
-    ) -> None:
+    def __init__(self, rebuilt: Rebuilt, examples: Examples, seed: int) -> None:
+        wide, narrow, keep = rebuilt.original, rebuilt.structure, rebuilt.edits.keep
         self._wide, self._narrow, self._keep = wide, narrow, keep
-        self._twins = wide.twins(narrow)
-        self._originals = {twin: node for node, twin in self._twins.items()}
-        self.steps = [self._twins[n] for n in _steps(wide, keep) if n in self._twins]
+        copies = rebuilt.nodes
+        self._originals = {copy: node for node, copy in copies.items()}
+        self.steps = [copies[node] for node in _steps(wide, keep) if node in copies]
         self.pending = set(self.steps)
-        self._constraints = constraints.Constraints(wide, narrow)
+        self._constraints = constraints.Constraints(rebuilt)
         self._peaks = _peak_bytes(wide.network)
         self._rng = np.random.default_rng(seed)
         self._chunks = [
@@ -141,9 +134,9 @@ class _Refit:
         each = 2 * self._peaks[self._originals[node.host or node]] * self._chunks[0][0]
         return self._chunks[: max(1, _CACHE_BYTES // each)]
 
-    def _kept(self, twin: Node) -> np.ndarray | slice:
+    def _kept(self, copy: Node) -> np.ndarray | slice:
         """Which of the full model's outputs there the narrow one has."""
-        node = self._originals[twin]
+        node = self._originals[copy]
         if linear := self._wide.facts[node].linear:
             return self._keep[linear.outputs]
         units = self._wide.units.get(node.outputs[0])

@@ -4,58 +4,52 @@ It is least squares on one consumer's covariance, as in He et al. 2017, "Channel
 Pruning for Accelerating Very Deep Neural Networks". It needs no further data.
 """
 
-import functools
-from collections.abc import Mapping, Sequence
-
 import numpy as np
 import scipy.linalg
 
-from unitprune.backend.tensors import Tensor
 from unitprune.graph.execution.nodes import Node
 from unitprune.graph.groups.structure import Keep, Structure
-from unitprune.methods.repair.mean import Repair
-from unitprune.methods.statistics.covariance import Covariance
-from unitprune.utils import blas
+from unitprune.methods.repair import registry
+from unitprune.methods.repair.registry import Consumer, Repair
+from unitprune.methods.statistics.cache import Statistics
+from unitprune.methods.statistics.design_matrix import DesignMatrix, Folded
 
 
-def local_refit(covariances: Mapping[Node, Covariance], keep: Keep) -> Repair:
-    """New kernels and shifts for the consumers that lose inputs under `keep`."""
-    kernels, shifts = {}, {}
-    for node, covariance in covariances.items():
-        if not keep[covariance.folded.ids].all():
-            with blas.threads_for(len(covariance.mean)):
-                kernels[node], shifts[node] = _refit(covariance, keep)
-    return Repair(kernels, shifts)
-
-
-def _refit(covariance: Covariance, keep: Keep) -> tuple[np.ndarray, np.ndarray]:
-    folded, stays = covariance.folded, keep[covariance.folded.ids]
-    weights = folded.fold(folded.design.matrix()).copy()
-    lost = weights[~stays]
-    shift = covariance.mean[~stays] @ lost
-    if covariance.matrix.ndim == 2:
-        damped = covariance.damped(np.flatnonzero(stays))
+def refit(consumer: Consumer) -> tuple[np.ndarray, np.ndarray]:
+    """Reads a least-squares prediction of the removed inputs from the others."""
+    weights, kept, statistics = consumer.weights, consumer.kept, consumer.statistics
+    lost = weights[~kept]
+    shift = consumer.mean[~kept] @ lost
+    if statistics.matrix.ndim == 2:
+        damped = statistics.damped(np.flatnonzero(kept))
         factor = scipy.linalg.cho_factor(damped.T, overwrite_a=True, check_finite=False)
-        coupling = covariance.matrix[stays].compress(~stays, axis=1)
+        coupling = statistics.matrix[kept].compress(~kept, axis=1)
+        # The order of the products is the cheaper one.
         if lost.shape[1] > len(lost):
             gained = scipy.linalg.cho_solve(factor, coupling).astype(lost.dtype) @ lost
         else:
             gained = scipy.linalg.cho_solve(factor, coupling @ lost)
-        weights[stays] += gained
-        shift -= covariance.mean[stays] @ gained
-    weights[~stays] = 0
-    shift = shift.reshape(folded.places, -1).sum(axis=0)
-    return folded.kernel(weights), shift.astype(weights.dtype)
+        weights[kept] += gained
+        shift -= consumer.mean[kept] @ gained
+    return weights, shift
 
 
-def run_repaired(
-    structure: Structure,
-    known: Mapping[int, Tensor],
-    kernels: Mapping[Node, Tensor],
-    shifts: Mapping[Node, Tensor],
-    wanted: Sequence[int] | None = None,
-) -> Sequence[Tensor]:
-    """The model's outputs, or other tensors, with other kernels and shifted biases."""
-    network = structure.network
-    call = functools.partial(structure.call_with, kernels=kernels, shifts=shifts)
-    return network.run(known, wanted or network.outputs, call)
+registry.REPAIRS["refit"] = registry.by_consumer(refit, refits_layers=True)
+
+
+def prefit(statistics: Statistics, keep: Keep) -> Repair:
+    """The local refit of just the layers that the layer-wise one fits poorly."""
+    structure = statistics.structure
+    consumers = registry.consumers_of(
+        statistics, keep, lambda node: needs_prefit(structure, node)
+    )
+    return registry.repair_consumers(refit, consumers)
+
+
+def needs_prefit(structure: Structure, node: Node) -> bool:
+    """Whether the layer-wise refit skips a consumer, or has too few rows for it."""
+    return (
+        structure.network.is_shared(node)
+        or structure.linear(node).fit != "any"
+        or Folded(DesignMatrix(structure, node)).places > 1
+    )

@@ -1,4 +1,4 @@
-"""Repairs, and the simplest: removed units' means move into the next biases.
+"""The simplest repair: removed units' means move into the next biases.
 
 That is the bias propagation of Evci, Le Roux, Castro and Bottou, "Mean
 Replacement Pruning" (2018).
@@ -6,40 +6,17 @@ Replacement Pruning" (2018).
 
 import collections
 from collections.abc import Mapping
-from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 
-from unitprune.backend import optimizer_slots
 from unitprune.graph.execution.nodes import Node
 from unitprune.graph.groups.structure import Group, Keep, Structure
 from unitprune.methods import masks
 from unitprune.methods.repair import biases
+from unitprune.methods.repair.registry import REPAIRS, Repair, RepairMethod
+from unitprune.methods.statistics.cache import Statistics
 
 Means = Mapping[Group, np.ndarray]
-
-
-REPAIRS = ("none", "mean", "refit")
-
-
-def repair_name(value: Any) -> str:
-    """One of `REPAIRS`, from its name or from `is_bp`: True is "mean", False "none"."""
-    if isinstance(value, str) and value in REPAIRS:
-        return value
-    if isinstance(value, str) or value not in (True, False):
-        raise ValueError(
-            f"A repair (`is_bp`) must be True or False, or one of {REPAIRS}, got "
-            f"{value!r}."
-        )
-    return "mean" if value else "none"
-
-
-class Repair(NamedTuple):
-    """For some consumers, a new kernel, and a shift [outputs] of the bias."""
-
-    kernels: Mapping[Node, np.ndarray]
-    shifts: Mapping[Node, np.ndarray]
 
 
 def mean_shifts(
@@ -94,24 +71,11 @@ def mean_repair(structure: Structure, means: Means, keep: Keep) -> Repair:
     return Repair({}, {node: shift[0] for node, shift in shifts.items()})
 
 
-def in_place(structure: Structure, repair: Repair, keep: Keep) -> None:
-    """Makes a repair in the model itself, and in its optimizer's moving averages."""
-    model = structure.model
-    slots = optimizer_slots.Slots(model.optimizer if model.compiled else None)
-    for variable, value in new_values(structure, repair, keep):
-        if (average := slots.average(variable)) is not None:
-            average.assign_add(value - keras.ops.convert_to_numpy(variable))
-        variable.assign(value)
+def _measured_mean_repair(statistics: Statistics, keep: Keep) -> Repair:
+    cut = statistics.structure.cut_groups(keep | ~statistics.keep)
+    means = {g: statistics.moments[g].mean for g in cut if g in statistics.groups}
+    return mean_repair(statistics.structure, means, keep)
 
 
-def new_values(
-    structure: Structure, repair: Repair, keep: Keep
-) -> list[tuple[keras.Variable, np.ndarray]]:
-    """The variables that a repair changes, each with its new value."""
-    views = ((structure.linear(n).kernel, k) for n, k in repair.kernels.items())
-    values = {id(view.variable): view.stored(kernel) for view, kernel in views}
-    for node, shift in repair.shifts.items():
-        for variable, change in biases.deposits(structure, node, shift[None], keep):
-            before = values.get(id(variable), keras.ops.convert_to_numpy(variable))
-            values[id(variable)] = before + change.astype(variable.dtype)
-    return [(structure.weights[key].variable, value) for key, value in values.items()]
+REPAIRS["none"] = RepairMethod(lambda *_: Repair({}, {}), changes_kernels=False)
+REPAIRS["mean"] = RepairMethod(_measured_mean_repair, changes_kernels=False)

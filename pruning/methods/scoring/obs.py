@@ -15,7 +15,9 @@ import scipy.linalg
 
 from unitprune.graph.execution.nodes import Node
 from unitprune.graph.groups.structure import Group, Structure
+from unitprune.methods.statistics.cache import Statistics
 from unitprune.methods.statistics.covariance import Covariance
+from unitprune.utils import blas
 
 _ROUNDS = 32
 
@@ -105,6 +107,19 @@ def _problem(group: Group, covariance: Covariance, weights: np.ndarray) -> _Prob
         np.ascontiguousarray(inverse[: len(own), : len(own)]),
         np.ascontiguousarray(weights).reshape(group.width, -1, weights.shape[1]),
     )
+
+
+def curve(
+    statistics: Statistics, group: Group, order: np.ndarray | None = None
+) -> Curve:
+    """The error after a refit, as units go in `order` or else in the best one."""
+    masked = np.flatnonzero(~statistics.keep[group.ids])
+    first = masked if order is None else np.concatenate([masked, order])
+    structure, covariances = statistics.structure, statistics.covariances
+    sensitivities = statistics.sensitivities
+    columns = max(len(covariances[node].mean) for node in structure.consumers[group])
+    with blas.threads_for(columns):
+        return eliminate(structure, group, covariances, sensitivities, first)
 
 
 def eliminate(

@@ -8,33 +8,23 @@ import gin
 import numpy as np
 
 from unitprune.graph.groups.structure import Group
-from unitprune.methods.statistics.unit_stats import Statistics, UnitStats
-from unitprune.utils import checks
+from unitprune.methods.scoring.unit_stats import UnitStats
+from unitprune.methods.statistics.cache import Statistics
+from unitprune.utils.registries import Registry
 
 Scorer = Callable[[UnitStats], np.ndarray]
 
-_SCORERS: dict[str, Scorer] = {}
+SCORERS = Registry[Scorer]("scorer")
 
 
 def register_scorer(function: Scorer) -> Scorer:
     """Makes a scorer known by its name, in Python and (as `@name` too) in gin."""
-    name = function.__name__
-    home = getattr(_SCORERS.get(name), "__module__", function.__module__)
-    if home != function.__module__:
-        raise ValueError(f"{home} already has a scorer {name!r}. Rename this one.")
-    # A notebook cell that runs again registers its function again.
-    with gin.unlock_config(), gin.config.interactive_mode():
-        _SCORERS[name] = gin.configurable(function)
-    return _SCORERS[name]
+    return SCORERS.register(function, lambda scorer: scorer)
 
 
 def find_scorer(method: str | Scorer) -> Scorer:
     """The scorer with this name. A function is returned as it is."""
-    if callable(method):
-        return method
-    if not isinstance(method, str) or method not in _SCORERS:
-        raise ValueError(checks.unknown("scorer", method, _SCORERS))
-    return _SCORERS[method]
+    return method if callable(method) else SCORERS[SCORERS.name_of(method)]
 
 
 def scorer_name(scorer: Scorer) -> str:

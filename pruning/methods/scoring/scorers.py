@@ -11,7 +11,7 @@ import numpy as np
 import scipy.spatial
 
 from unitprune.methods.scoring.registry import register_scorer
-from unitprune.methods.statistics.unit_stats import UnitStats
+from unitprune.methods.scoring.unit_stats import UnitStats
 
 
 def norm_score(kernel: Any, order: float = 2) -> np.ndarray:

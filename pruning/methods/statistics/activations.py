@@ -10,11 +10,10 @@ import numpy as np
 import scipy.sparse
 
 from unitprune import backend
-from unitprune.backend.tensors import Tensor
-from unitprune.graph.execution.nodes import Node
-from unitprune.graph.groups.linear import along
+from unitprune.backend.tensors import Tensor, to_numpy
 from unitprune.graph.groups.structure import Group, Structure
 from unitprune.inputs.examples import Chunk, Examples
+from unitprune.methods.statistics.gradients import gradients
 from unitprune.methods.task import labels
 from unitprune.methods.task.description import Task, describe
 
@@ -101,12 +100,12 @@ class Collector:
             self.structure.network.chunk_size(gradients=True), "scores"
         ):
             results = run((chunk.inputs, self.task.targets(chunk)))
-            products, gradients = ([_float64(x) for x in xs] for xs in results)
+            products, slopes = ([_float64(x) for x in xs] for xs in results)
             for group, total in sums.items():
                 by_tap = np.array(taps.of(group, products))
                 removal = -by_tap.sum(axis=0)
                 gate = np.einsum("t,teu->eu", taps.positions(group), by_tap)
-                restored = moments[group].mean[:, None] * taps.of(group, gradients)
+                restored = moments[group].mean[:, None] * taps.of(group, slopes)
                 replacement = removal + restored.sum(axis=0)
                 terms = removal, np.abs(removal), replacement, np.abs(replacement)
                 total += [term.sum(axis=0) for term in (*terms, np.square(gate))]
@@ -166,38 +165,14 @@ class Collector:
         return found
 
     def _tap_gradients(self, tensors: Sequence[int], batch: Any) -> Any:
-        """For each tap, each example's means over positions of a·g and of g.
-
-        They are the gradients of `s` and `t` in `a + (s·a + t) / positions`, at 0.
-        """
-        network, units = self.structure.network, self.structure.units
+        """For each tap, each example's means over positions of a·g and of g."""
         inputs, targets = batch
-        size = keras.ops.shape(inputs[0])[0]
 
-        def loss(nudges: Any) -> Tensor:
-            by_tensor = dict(zip(tensors, zip(*nudges, strict=True), strict=True))
-
-            def nudged(tensor: int, a: Tensor) -> Tensor:
-                if tensor not in by_tensor:
-                    return a
-                share = 4 * len(units[tensor].ids) / network.example_bytes(tensor)
-                s, t = (
-                    keras.ops.repeat(v, network.rows(tensor), axis=0) * share
-                    for v in by_tensor[tensor]
-                )
-                s, t = (along(v, units[tensor].axis, len(a.shape)) for v in (1 + s, t))
-                s, t = (keras.ops.cast(v, a.dtype) for v in (s, t))
-                return network.remask(tensor, a * s + t, a)
-
-            def call(node: Node, xs: list[Tensor]) -> list[Tensor]:
-                return list(map(nudged, node.outputs, node(xs)))
-
-            outputs = network.run(network.feed(inputs), network.outputs, call)
+        def loss(outputs: list[Tensor]) -> Tensor:
             return keras.ops.sum(self.task.example_losses(targets, outputs))
 
-        shapes = [(size, len(units[tensor].ids)) for tensor in tensors]
-        zeros = [[keras.ops.zeros(s, "float32") for s in shapes] for _ in range(2)]
-        return backend.gradient(loss, zeros)
+        outputs = self.structure.network.outputs
+        return gradients(self.structure, inputs, loss, outputs, tensors)[:2]
 
 
 class _Taps:
@@ -244,7 +219,7 @@ def _example_weights(chunk: Chunk) -> np.ndarray:
 
 
 def _float64(x: Tensor) -> np.ndarray:
-    return keras.ops.convert_to_numpy(x).astype(np.float64)
+    return to_numpy(x).astype(np.float64)
 
 
 def _require_finite(group: Group, values: np.ndarray) -> None:

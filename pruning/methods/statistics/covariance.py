@@ -1,16 +1,11 @@
-"""What consumers read (covariances), and how much their outputs matter."""
+"""The mean and the covariance of what each layer reads."""
 
-import collections
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import keras
 import numpy as np
 
-from unitprune import backend
-from unitprune.backend.tensors import Tensor, as_array
 from unitprune.graph.execution.cursor import Cursor
 from unitprune.graph.execution.nodes import Node
 from unitprune.graph.groups.structure import Structure
@@ -19,19 +14,13 @@ from unitprune.methods.statistics.design_matrix import (
     MOST_COLUMNS,
     DesignMatrix,
     Folded,
-    pick_places,
 )
-from unitprune.methods.task import weighting
-from unitprune.methods.task.outputs import Output, differentiable
 from unitprune.utils import blas
 from unitprune.utils.workers import Workers
 
 _ROWS_PER_COLUMN = 5
 _FEWEST_ROWS = 12000
 _ROWS_PER_PRODUCT = 2048
-_GRADIENT_EXAMPLES = 128
-_GRADIENT_ROWS = 8192
-_LEAST_DOUBT = 0.2
 # With more columns, the ridge is large enough for single precision.
 _MOST_DOUBLE_COLUMNS = 1000
 # A column's ridge grows with its own variance, and a little with the mean of all.
@@ -155,117 +144,3 @@ def covariances(
     return {
         node: Covariance(layout, *found[keys[node]]) for node, layout in layouts.items()
     }
-
-
-def sensitivities(
-    structure: Structure,
-    examples: Examples,
-    known: Mapping[Node, Covariance],
-    outputs: Sequence[Output],
-) -> dict[Node, np.ndarray]:
-    """For each consumer, a matrix L such that an error e in a row costs |e @ L|².
-
-    L @ L.T is the covariance of the gradients at its output, as in K-FAC (Martens
-    and Grosse 2015), of random changes to the model's outputs. It needs no labels.
-    A product deep in a layer has no output to look at, so the rows of its kernel's
-    gradient stand in, over the size of its input. For a layer with very many
-    outputs, L is diagonal, and is given as a vector.
-    """
-    network, rng = structure.network, np.random.default_rng(0)
-    # Small models can afford more examples, and with one row each they need them.
-    tape = network.chunk_size(gradients=True)
-    most = min(examples.size(), max(_GRADIENT_EXAMPLES, 4 * tape))
-    nodes, designs = list(known), {n: x.folded.design for n, x in known.items()}
-    rows, seen = collections.defaultdict[Node, list[np.ndarray]](list), 0
-    for chunk in examples.chunks(min(tape, most), "gradients"):
-        gradients = _gradients(structure, chunk.inputs, nodes, outputs, rng)
-        for node, gradient in zip(nodes, gradients, strict=True):
-            if node.host:
-                rows[node] = [sum(rows[node], as_array(gradient))]
-                continue
-            values = np.moveaxis(as_array(gradient), designs[node].linear.axis, -1)
-            each = math.ceil(_GRADIENT_ROWS / most)
-            picked = values[
-                pick_places(chunk.size, list(values.shape[1:-1]), each, rng)
-            ]
-            if picked.shape[1] > MOST_COLUMNS:  # Only their mean square is used.
-                picked = np.sqrt(np.square(picked).mean(axis=0, keepdims=True))
-            rows[node].append(picked)
-        if (seen := seen + chunk.size) >= most:
-            break
-
-    def weight(node: Node) -> float:
-        if node.host is None:
-            return designs[node].positions
-        size = (known[node].variance + np.square(known[node].mean)).mean() + 1e-30
-        return 1 / (seen * float(size))
-
-    roots = {}
-    for node in nodes:
-        with blas.threads_for(rows[node][0].shape[1]):
-            roots[node] = _root(np.concatenate(rows[node]), weight(node))
-    # Every process has used the same few examples, but may have rounded differently.
-    workers = examples.workers
-    return {
-        n: (workers.total(x) / workers.size).astype(np.float32)
-        for n, x in roots.items()
-    }
-
-
-def _gradients(
-    structure: Structure,
-    inputs: list[np.ndarray],
-    nodes: Sequence[Node],
-    outputs: Sequence[Output],
-    rng: np.random.Generator,
-) -> list[Tensor]:
-    network = structure.network
-
-    def change(nudges: Any) -> Tensor:
-        by_node = dict(zip(nodes, nudges, strict=True))
-
-        kernels = {
-            n: structure.linear(n).kernel.value + by_node[n] for n in nodes if n.host
-        }
-
-        def call(node: Node, xs: list[Tensor]) -> list[Tensor]:
-            if node not in by_node:
-                return structure.call_with(node, xs, kernels, {})
-            linear = structure.linear(node)
-            total = linear.add_bias(linear.apply(xs[0])) + by_node[node]
-            return [structure.finish(node, total, xs[0])]
-
-        compared = differentiable(outputs)
-        values = network.run(network.feed(inputs), [x.tensor for x in compared], call)
-        total = 0
-        for output, x in zip(compared, values, strict=True):
-            direction = output.random_direction(keras.ops.stop_gradient(x), rng)
-            moved = output.scores(x) * keras.ops.convert_to_tensor(direction)
-            unpadded = network.unpadded(output.tensor, x, inputs)
-            if unpadded is not None:
-                moved *= weighting.position_weights(moved, unpadded)
-            total += keras.ops.sum(moved)
-        return total
-
-    def shape(node: Node) -> tuple[int, ...]:
-        if node.host:
-            return structure.linear(node).kernel.shape
-        return network.shape(node.outputs[0], inputs)
-
-    zeros = [keras.ops.zeros(shape(n), structure.linear(n).kernel.dtype) for n in nodes]
-    return backend.gradient(change, zeros)
-
-
-def _root(rows: np.ndarray, positions: float) -> np.ndarray:
-    """A square root of the rows' second moment, pulled towards its diagonal."""
-    count, width = rows.shape
-    if width > MOST_COLUMNS:
-        squares = np.square(rows, dtype=np.float64).mean(axis=0) * positions
-        return np.sqrt((squares + squares.mean()) / 2).astype(np.float32)
-    matrix = (rows.T @ rows).astype(np.float64) * positions / count
-    doubt = max(_LEAST_DOUBT, width / (width + count))
-    diagonal = matrix.diagonal()
-    diagonal = (1 - doubt) * diagonal + doubt * diagonal.mean() + 1e-30
-    matrix *= 1 - doubt
-    matrix[np.diag_indices(width)] += doubt * diagonal
-    return np.linalg.cholesky(matrix).astype(np.float32)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
-from unitprune.methods.repair import mean as repairs
+from unitprune.methods.repair import registry as repairs
 from unitprune.methods.scoring import registry
 from unitprune.recipes.modifiers.base import (
     Epoch,
@@ -40,7 +40,7 @@ class _Magnitude(Modifier):
     )
     mask_type: MaskType = "unstructured"
     scorer: str | None = None
-    repair: Annotated[Literal["none", "mean", "refit"] | None, LowerCase] = None
+    repair: Annotated[str | None, LowerCase] = None
 
     @pydantic.model_validator(mode="after")
     def _check_pruning(self) -> Self:

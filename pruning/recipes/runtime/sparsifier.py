@@ -6,9 +6,10 @@ import numpy as np
 
 from unitprune.graph.groups.structure import Keep
 from unitprune.methods import masks
-from unitprune.methods.repair import biases, mean
+from unitprune.methods.repair import apply, biases
+from unitprune.methods.repair import registry as repairs
 from unitprune.methods.scoring import registry
-from unitprune.methods.statistics.unit_stats import Statistics
+from unitprune.methods.statistics.cache import Statistics
 from unitprune.recipes.runtime import patterns
 from unitprune.recipes.runtime.action import Action, Context
 from unitprune.recipes.runtime.schedules import Timing
@@ -80,11 +81,10 @@ class Sparsifier:
         context, changed = self.context, []
         if self._groups:
             keep = self._keep(chosen)
+            repair = None
             if statistics:
-                mean.in_place(
-                    context.structure, statistics.repair(self._repair, keep), keep
-                )
-            masks.assign(context.structure, keep)
+                repair = repairs.compute(self._repair, statistics, keep)
+            apply.mask_and_repair(context.structure, keep, repair)
         for target, gone in zip(self.targets, chosen, strict=True):
             target.gone = gone
             for parameter in target.loose:

@@ -10,6 +10,7 @@ import unitprune
 from tests import cost_cases, zoo
 from unitprune.graph.groups import costs, discovery
 from unitprune.graph.surgery import shrink
+from unitprune.graph.surgery.edits import Edits
 
 
 def test_macs_and_params_by_hand():
@@ -256,7 +257,7 @@ def test_predicted_costs_equal_a_recount(name):
     keep = structure.keep_all()
     keep[[group.start + 1 for group in structure.groups if group.maskable]] = False
 
-    narrow = unitprune.analyze(shrink.shrink(structure, keep).model)
+    narrow = unitprune.analyze(shrink.shrink(structure, Edits(keep)).model)
 
     assert costs.macs(structure, keep) == narrow.macs
     assert costs.params(structure, keep) == narrow.params

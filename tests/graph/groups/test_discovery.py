@@ -117,7 +117,10 @@ def test_tracing_leaves_a_compiled_model_untouched():
     ("make", "message"),
     [
         (lambda: keras.Sequential([layers.Dense(2)]), "is not built"),
-        (lambda: type("Mine", (keras.Model,), {})(), "is not built"),
+        (
+            lambda: type("Mine", (keras.Model,), {"call": lambda self, x: x})(),
+            "is not built",
+        ),
         (lambda: "model.keras", "Expected a Keras 3 model, got builtins.str"),
         (lambda: zoo.chain((None, None, 3), zoo.conv(2)), "Pass `data=`"),
     ],

@@ -167,10 +167,10 @@ def test_the_check_catches_a_wrong_rule(monkeypatch):
 @pytest.mark.parametrize("bias", [0, -1000], ids=["live", "dead"])
 def test_the_check_catches_wrong_slicing_even_behind_dead_units(monkeypatch, bias):
     def wrong(*args):
-        model = right(*args)
-        kernel = model.get_layer("b").kernel
+        rebuilt = right(*args)
+        kernel = rebuilt.model.get_layer("b").kernel
         kernel.assign(kernel.numpy()[::-1])
-        return model
+        return rebuilt
 
     first = zoo.dense(np.eye(4), bias, "a", activation="relu")
     model, right = zoo.chain((4,), first, layers.Dense(2, name="b")), rebuild.rebuild

@@ -16,8 +16,8 @@ from unitprune.methods.allocation import allocator
 from unitprune.methods.repair import ridge
 from unitprune.methods.scoring import obs, registry
 from unitprune.methods.statistics.activations import Collector
+from unitprune.methods.statistics.cache import Statistics
 from unitprune.methods.statistics.design_matrix import DesignMatrix
-from unitprune.methods.statistics.unit_stats import Statistics
 
 
 def statistics_of(model, data):
@@ -74,10 +74,13 @@ def test_elimination_is_the_greedy_order_found_by_brute_force(monkeypatch):
         order.append(
             min(set(range(7)) - set(order), key=lambda unit: error([*order, unit]))
         )
-    assert statistics.curve(group).order.tolist() == order
+    assert obs.curve(statistics, group).order.tolist() == order
 
     monkeypatch.setattr(obs, "_ROUNDS", 2)
-    for curve in (statistics.curve(group), statistics.curve(group, np.arange(7))):
+    for curve in (
+        obs.curve(statistics, group),
+        obs.curve(statistics, group, np.arange(7)),
+    ):
         expected = [0, *(error(curve.order[: k + 1]) for k in range(7))]
         np.testing.assert_allclose(curve.errors, expected, rtol=1e-3)
 
@@ -186,7 +189,7 @@ def test_the_sample_is_uniform_seeded_and_keeps_its_labels():
         parts = ((part, -part) for part in np.array_split(values, batches))
         return sampling.draw(model, parts, lambda first: 1000, seed)
 
-    (x,), labels = draw(0, 77)
+    (x,), labels, _ = draw(0, 77)
 
     assert len(np.unique(x)) == 1000 and np.histogram(x, 5, (0, 10_000))[0].min() > 160
     np.testing.assert_array_equal(x[:, 0], -labels)

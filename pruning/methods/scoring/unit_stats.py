@@ -1,99 +1,14 @@
 """What a scorer may know about a group, measured only when it asks."""
 
-import functools
-from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from unitprune.graph.execution.nodes import Node
-from unitprune.graph.groups.structure import Group, Keep
-from unitprune.methods import masks
-from unitprune.methods.repair import local_refit, mean
+from unitprune.graph.groups.structure import Group
 from unitprune.methods.scoring import obs
-from unitprune.methods.statistics import covariance
-from unitprune.methods.statistics.activations import Collector, Moments, Taylor
-from unitprune.utils import blas
-
-
-class Statistics:
-    """The statistics of some groups, for weights that do not change meanwhile.
-
-    One pass over the data serves all the groups.
-    """
-
-    def __init__(
-        self, collector: Collector, groups: Sequence[Group], seed: int
-    ) -> None:
-        self.collector, self.seed = collector, seed
-        self.groups = list(dict.fromkeys(groups))
-        self.keep = masks.current(collector.structure)
-
-    @functools.cached_property
-    def moments(self) -> dict[Group, Moments]:
-        """Each group's activation moments."""
-        return self.collector.moments(self.groups)
-
-    @functools.cached_property
-    def taylor(self) -> dict[Group, Taylor]:
-        """Each group's Taylor terms."""
-        return self.collector.taylor(self.moments)
-
-    @functools.cached_property
-    def covariances(self) -> dict[Node, covariance.Covariance]:
-        """The covariance of what each consumer reads."""
-        structure = self.collector.structure
-        nodes = structure.consumers_of(self.groups)
-        return covariance.covariances(structure, self.collector.examples, nodes)
-
-    @functools.cached_property
-    def sensitivities(self) -> dict[Node, np.ndarray]:
-        """How much errors in each consumer's output matter."""
-        collector = self.collector
-        return covariance.sensitivities(
-            collector.structure,
-            collector.examples,
-            self.covariances,
-            collector.task.outputs,
-        )
-
-    def only(self, group: Group) -> "Statistics":
-        """Statistics of one group, unless the covariances of all are there already."""
-        if "covariances" in vars(self):
-            return self
-        return Statistics(self.collector, [group], self.seed)
-
-    def curve(self, group: Group, order: np.ndarray | None = None) -> obs.Curve:
-        """The error after a refit, as units go in `order` or else in the best one."""
-        masked = np.flatnonzero(~self.keep[group.ids])
-        first = masked if order is None else np.concatenate([masked, order])
-        structure, known = (
-            self.collector.structure,
-            (self.covariances, self.sensitivities),
-        )
-        columns = max(len(known[0][node].mean) for node in structure.consumers[group])
-        with blas.threads_for(columns):
-            return obs.eliminate(structure, group, *known, first)
-
-    def repair(self, name: str, keep: Keep) -> mean.Repair:
-        """The repair of this name, for the live units that `keep` leaves out."""
-        structure, removed = self.collector.structure, self.keep & ~keep
-        cut = [group for group in self.groups if removed[group.ids].any()]
-        if name == "none" or not cut:
-            return mean.Repair({}, {})
-        if name == "mean":
-            return mean.mean_repair(
-                structure, {g: self.moments[g].mean for g in cut}, keep
-            )
-        nodes = structure.consumers_of(cut)
-        return local_refit.local_refit(
-            {node: self.covariances[node] for node in nodes}, keep
-        )
-
-    def means(self) -> dict[Group, np.ndarray]:
-        """Each group's mean activations, [taps, units]."""
-        return {group: moments.mean for group, moments in self.moments.items()}
+from unitprune.methods.statistics.activations import Taylor
+from unitprune.methods.statistics.cache import Statistics
 
 
 class UnitStats:
@@ -112,7 +27,7 @@ class UnitStats:
 
     def __init__(self, statistics: Statistics, group: Group) -> None:
         self._statistics, self._group = statistics, group
-        self._structure = statistics.collector.structure
+        self._structure = statistics.structure
         self.name, self.width = group.name, group.width
         self.live = statistics.keep[group.ids].copy()
         position = self._structure.groups.index(group)
@@ -177,7 +92,7 @@ class UnitStats:
     @property
     def curve(self) -> obs.Curve:
         """The best order for a refit, and the error that is left at each step."""
-        return self._statistics.curve(self._group)
+        return obs.curve(self._statistics, self._group)
 
 
 def _by_unit(kernel: Any, axis: int, ids: Any, group: Group) -> np.ndarray:

@@ -1,0 +1,86 @@
+"""The two ways to make an edit with its repair: in a rebuilt copy, or by masks."""
+
+from collections.abc import Mapping, Sequence
+
+import keras
+import numpy as np
+
+from unitprune.backend import optimizer_slots
+from unitprune.backend.tensors import Tensor, to_numpy
+from unitprune.graph.execution.nodes import Node
+from unitprune.graph.groups.structure import Keep, Structure
+from unitprune.graph.surgery import rebuild, shrink
+from unitprune.graph.surgery.edits import Edits
+from unitprune.graph.surgery.rebuilt import Rebuilt
+from unitprune.inputs.examples import Examples
+from unitprune.methods import masks
+from unitprune.methods.repair import biases, layerwise_refit, local_refit
+from unitprune.methods.repair.registry import REPAIRS, Repair
+from unitprune.methods.statistics.cache import Statistics
+
+
+def rebuild_and_repair(
+    statistics: Statistics, edits: Edits, repair_name: str, sample: Examples
+) -> Rebuilt:
+    """A new model with the edits, checked first and then repaired.
+
+    Args:
+        statistics: Of the model, which is left untouched.
+        edits: What changes.
+        repair_name: A registered repair.
+        sample: The examples for the check, and for a refit of all layers.
+    """
+    structure, method, keep = statistics.structure, REPAIRS[repair_name], edits.keep
+    if method.refits_layers:
+        repair = local_refit.prefit(statistics, keep)
+    else:
+        repair = method.compute(statistics, keep)
+    rebuilt = shrink.shrink(structure, edits, sample)
+    for variable, value in _new_values(structure, repair, keep):
+        narrow = rebuild.narrowed(structure, keep, variable, value)
+        rebuilt.variables[id(variable)].assign(narrow)
+    if method.refits_layers:
+        layerwise_refit.refit_model(rebuilt, sample, statistics.seed)
+    return rebuilt
+
+
+def mask_and_repair(structure: Structure, keep: Keep, repair: Repair | None) -> None:
+    """Repairs a model in place, and masks exactly the units that `keep` leaves out.
+
+    The repair also reaches the moving averages of the model's optimizer.
+    """
+    model = structure.model
+    slots = optimizer_slots.Slots(model.optimizer if model.compiled else None)
+    for variable, value in _new_values(structure, repair, keep) if repair else ():
+        if (average := slots.average(variable)) is not None:
+            average.assign_add(value - to_numpy(variable.value))
+        variable.assign(value)
+    masks.assign(structure, keep)
+
+
+def run_repaired(
+    structure: Structure,
+    known: Mapping[int, Tensor],
+    kernels: Mapping[Node, Tensor],
+    shifts: Mapping[Node, Tensor],
+    wanted: Sequence[int] | None = None,
+) -> Sequence[Tensor]:
+    """The model's outputs, or other tensors, with other kernels and shifted biases."""
+
+    def call(node: Node, xs: list[Tensor]) -> list[Tensor]:
+        return structure.call_with(node, xs, kernels, shifts)
+
+    return structure.network.run(known, wanted or structure.network.outputs, call)
+
+
+def _new_values(
+    structure: Structure, repair: Repair, keep: Keep
+) -> list[tuple[keras.Variable, np.ndarray]]:
+    """The variables that a repair changes, each with its new value."""
+    views = ((structure.linear(n).kernel, k) for n, k in repair.kernels.items())
+    values = {id(view.variable): view.stored(kernel) for view, kernel in views}
+    for node, shift in repair.shifts.items():
+        for variable, change in biases.deposits(structure, node, shift[None], keep):
+            before = values.get(id(variable), to_numpy(variable.value))
+            values[id(variable)] = before + change.astype(variable.dtype)
+    return [(structure.weights[key].variable, value) for key, value in values.items()]
