@@ -22,7 +22,11 @@ setuptools.setup(
     package_dir=FOLDERS,
     packages=[
         *FOLDERS,
-        *(f"unitprune.{name}" for name in setuptools.find_packages("pruning")),
+        *(
+            f"{package}.{name}"
+            for package, folder in FOLDERS.items()
+            for name in setuptools.find_packages(folder)
+        ),
     ],
     package_data={"unitprune": ["py.typed"], "unitprune.gin_configs": ["*.gin"]},
     # `make test-lowest` installs each "name>=version" in this file at that version.

@@ -3,6 +3,7 @@
 from unitprune.data.datasets import DatasetInfo, Datasets, get_datasets
 from unitprune.data.sources import UnknownDatasetError
 from unitprune.data.split import get_partition
+from unitprune.utils import lazy
 
 __all__ = [
     "DatasetInfo",
@@ -11,3 +12,4 @@ __all__ = [
     "get_datasets",
     "get_partition",
 ]
+__getattr__ = lazy.attributes(__name__)

@@ -11,15 +11,15 @@ from typing import Any
 import keras
 import numpy as np
 
+from unitprune.data.split import TEST_NAMES
 from unitprune.inputs.signature import graph_ends
 
 _INPUTS = ("x", "images", "inputs", "data", "features", "arr_0")
 _LABELS = ("y", "labels", "targets", "arr_1")
 _WEIGHTS = ("sample_weight", "sample_weights")
 # The splits that each use looks for, in order. "" is for names with no split.
-_TEST_SPLITS = ("test", "val", "valid", "validation")
-_TO_FIT = ("", "train", *reversed(_TEST_SPLITS))
-_TO_VALIDATE = (*_TEST_SPLITS, "", "train")
+_TO_FIT = ("", "train", *reversed(TEST_NAMES))
+_TO_VALIDATE = (*TEST_NAMES, "", "train")
 
 # From an array's name, in lower case and without its split, to its name in the file.
 Names = Mapping[str, str]

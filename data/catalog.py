@@ -72,7 +72,7 @@ def _require_splits(builder: Any, wanted: tuple[str, str]) -> None:
         )
 
 
-def _require_ingredients(name: str, manual: pathlib.Path, elsewhere: str) -> None:
+def _require_prerequisites(name: str, manual: pathlib.Path, elsewhere: str) -> None:
     """Finds out now what TFDS would only after hours of work, if at all."""
     if name == "caltech_birds2011":
         try:
@@ -100,7 +100,7 @@ def _prepare(tfds: Any, builder: Any) -> None:
         "If it is prepared elsewhere, set `get_datasets.data_dir` to that folder."
     )
     manual = root / "downloads" / "manual"
-    _require_ingredients(builder.name, manual, elsewhere)
+    _require_prerequisites(builder.name, manual, elsewhere)
     try:
         config = tfds.download.DownloadConfig(try_download_gcs=False)
         with unittest.mock.patch(_RETRIES_SETTING, _RETRIES):
@@ -169,11 +169,8 @@ class _Reader:
             return tf.ensure_shape(images, (None, size, size, 3)), labels
 
         batches = self.records(start, number).batch(500).map(decode, tf.data.AUTOTUNE)
-        images, labels = map(
-            np.concatenate,
-            zip(*splits.untuned(batches).as_numpy_iterator(), strict=True),
-        )
-        return images, labels
+        images, labels = zip(*splits.untuned(batches).as_numpy_iterator(), strict=True)
+        return np.concatenate(images), np.concatenate(labels)
 
     def fingerprint(self) -> str:
         first = self.records(0, min(self.count, _RECORDS_IN_FINGERPRINT))

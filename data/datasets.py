@@ -52,7 +52,7 @@ class Sampling:
 
 
 @dataclasses.dataclass(frozen=True)
-class Part:
+class Subset:
     """Some examples of a split, in order. Past its end they go on from its start."""
 
     split: Split
@@ -105,7 +105,7 @@ class Datasets(Sequence[tf.data.Dataset]):
     ) -> tf.data.Dataset:
         """Endless training batches, each a function of the seed and its step.
 
-        In a workers, a process decodes and gets only its own rows of each.
+        Of several `workers`, each decodes and gets only its own rows of a batch.
         """
         epoch, skipped = divmod(first_step, self.steps_per_epoch)
         return self._augmented(tf.data.Dataset.counter(epoch), skipped, workers)
@@ -184,7 +184,7 @@ class Datasets(Sequence[tf.data.Dataset]):
 
     def _images(
         self,
-        part: Part,
+        part: Subset,
         records: tf.Tensor,
         seed: tf.Tensor | None,
         rows: slice = slice(None),
@@ -194,26 +194,26 @@ class Datasets(Sequence[tf.data.Dataset]):
         return scalings.SCALINGS[self.info.scaling](pixels)
 
 
-def _choose_parts(splits: Splits, sampling: Sampling) -> dict[str, Part]:
+def _choose_parts(splits: Splits, sampling: Sampling) -> dict[str, Subset]:
     train, test = splits.train, splits.test
     # `RandomState` promises the same numbers in every version of NumPy.
     offset = int(np.random.RandomState(sampling.seed).randint(train.count))
-    scoring = min(sampling.val_size, train.count)
-    after = scoring if sampling.val_disjoint else 0
-    if after == train.count:
+    val_count = min(sampling.val_size, train.count)
+    val2_offset = val_count if sampling.val_disjoint else 0
+    if val2_offset == train.count:
         logging.getLogger(__name__).warning(
             "The scoring subset takes all %d training examples, so the training loss "
             "is measured on them too. Lower `val_size` to keep the two apart.",
             train.count,
         )
-        after = 0
-    second = min(sampling.eval_size, train.count - after)
+        val2_offset = 0
+    val2_count = min(sampling.eval_size, train.count - val2_offset)
     return {
-        "dataset_train": Part(train, 0, train.count),
-        "dataset_test": Part(test, 0, test.count),
-        "subset_val": Part(train, offset, scoring),
-        "subset_test": Part(test, 0, min(sampling.eval_size, test.count)),
-        "subset_val2": Part(train, (offset + after) % train.count, second),
+        "dataset_train": Subset(train, 0, train.count),
+        "dataset_test": Subset(test, 0, test.count),
+        "subset_val": Subset(train, offset, val_count),
+        "subset_test": Subset(test, 0, min(sampling.eval_size, test.count)),
+        "subset_val2": Subset(train, (offset + val2_offset) % train.count, val2_count),
     }
 
 

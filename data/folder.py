@@ -15,8 +15,7 @@ from unitprune.data import photos
 from unitprune.data import split as splits
 from unitprune.utils import checks, files, progress
 
-_TEST_NAMES = ("test", "val", "valid", "validation")
-_LITTER = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
+_SYSTEM_FILES = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
 _LAYOUT = "train/<class>/, and test/<class>/ or val/<class>/"
 
 Classes = dict[str, list[pathlib.Path]]
@@ -30,9 +29,8 @@ def open_folder(data_dir: str | None, size: int) -> splits.Splits:
             f"holds {_LAYOUT}, got {data_dir!r}."
         )
     root = pathlib.Path(data_dir)
-    train, test = (
-        list_classes(_find(root, names)) for names in (("train",), _TEST_NAMES)
-    )
+    train = list_classes(_find(root, ("train",)))
+    test = list_classes(_find(root, splits.TEST_NAMES))
     if train.keys() != test.keys():
         raise ValueError(
             f"The splits in {root} have different classes, so their labels would not "
@@ -53,7 +51,7 @@ def _visible(folder: pathlib.Path) -> list[pathlib.Path]:
     return sorted(
         path
         for path in folder.iterdir()
-        if not path.name.startswith(".") and path.name.lower() not in _LITTER
+        if not path.name.startswith(".") and path.name.lower() not in _SYSTEM_FILES
     )
 
 
@@ -87,7 +85,7 @@ def list_classes(folder: pathlib.Path, allow_empty: bool = False) -> Classes:
             f"one. Photos outside: {checks.listing(loose) or 'none'}."
         )
     for path in filter(pathlib.Path.is_dir, folder.iterdir()):
-        if path.name.lower() in _LITTER and path.name < folders[-1].name:
+        if path.name.lower() in _SYSTEM_FILES and path.name < folders[-1].name:
             raise ValueError(
                 f"{path} is no class, but Keras's loader would count it as one and "
                 "shift the labels after it. Remove it. If the model was trained with "

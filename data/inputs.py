@@ -1,6 +1,7 @@
 """What `--data` can name: an array file, a folder of photos, or a dataset."""
 
 import dataclasses
+import math
 import pathlib
 import sys
 from collections.abc import Callable, Sequence
@@ -53,9 +54,8 @@ class Reader:
 
     def training(self, source: str) -> Any:
         """All examples, shuffled. A dataset gives its training split, augmented."""
-        return dataclasses.replace(self, count=sys.maxsize)._open(
-            source, "dataset_train"
-        )
+        unlimited = dataclasses.replace(self, count=sys.maxsize)
+        return unlimited._open(source, "dataset_train")
 
     def validation(self, source: str) -> Any:
         """All of some labelled data. A dataset gives its test split."""
@@ -87,19 +87,17 @@ class Reader:
                 f"{source!r} is not a file, a folder or a dataset. Give a .npy or .npz "
                 f"file, a folder of photos, or one of {', '.join(SOURCES)}."
             )
-        resizable = SOURCES[source].resizable
+        model_size = self._declared[0].shape[1] if SOURCES[source].resizable else None
+        as_trained = self.trained or source == "folder"
         datasets = get_datasets(
             source,
             val_size=self.count or _USUAL_COUNT,
             val_disjoint=False,
             data_dir=self.data_dir,
             seed=self.seed,
-            image_size=self.image_size
-            or (self._declared[0].shape[1] if resizable else None),
+            image_size=self.image_size or model_size,
             scaling=self.scaling,
-            resize=self._geometry.resize
-            if self.trained or source == "folder"
-            else self.resize,
+            resize=self._geometry.resize if as_trained else self.resize,
         )
         if source == "folder" and part == "dataset_test":
             names = datasets.info.class_names
@@ -202,7 +200,7 @@ class _Photos(keras.utils.PyDataset):
         self._prepare = tf.function(prepare, [any_photo], autograph=False)
 
     def __len__(self) -> int:
-        return -(-len(self._paths) // _BATCH)
+        return math.ceil(len(self._paths) / _BATCH)
 
     def __getitem__(self, index: int) -> Any:
         rows = slice(index * _BATCH, (index + 1) * _BATCH)

@@ -8,6 +8,9 @@ import tensorflow as tf
 
 from unitprune.utils import checks, files
 
+# What a test split may be called, in the order in which they are looked for.
+TEST_NAMES = ("test", "val", "valid", "validation")
+
 
 @dataclasses.dataclass(frozen=True)
 class Split:

@@ -10,7 +10,7 @@ from typing import Any
 
 import keras
 
-from unitprune.models.keras2_config import Config, registered
+from unitprune.models.keras2.config import Config, registered
 from unitprune.utils import checks
 
 # Keras chooses what these mean from the shapes of the labels and the outputs.

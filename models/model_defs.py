@@ -30,7 +30,7 @@ def _three_convs(width: int) -> list[Entry]:
 def _morcos(depths: tuple[int, ...]) -> list[Entry]:
     """Four stages from 64 units up. Each but the first starts with a stride."""
     return [
-        _same(64 << stage, strides=2) if stage and not index else _same(64 << stage)
+        _same(64 * 2**stage, strides=2) if stage and not index else _same(64 * 2**stage)
         for stage, depth in enumerate(depths)
         for index in range(depth)
     ]

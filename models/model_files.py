@@ -16,8 +16,9 @@ import keras
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from unitprune.models import compiling, keras2_config, keras2_files
-from unitprune.models.keras2_config import Config
+from unitprune.models import compiling
+from unitprune.models.keras2 import files as keras2_files
+from unitprune.models.keras2.config import Config, drop_unused, registered
 from unitprune.utils import files
 
 SUFFIXES = (".keras", ".h5", ".hdf5")
@@ -32,6 +33,7 @@ _FROM_KERAS_3 = (
     "It must have no Python lambdas, and any layers of your own must be registered by "
     "a module that you give as --import."
 )
+_WRONG_COMPILE = "Its loss and metrics do not fit. Compile and save it anew."
 _WHOLE = "It must be a whole model, as `model.save` writes it to a .keras or .h5 file."
 
 
@@ -66,9 +68,8 @@ def loading(path: pathlib.Path, way_out: str = _WHOLE) -> Iterator[None]:
 
 def _cause(error: BaseException) -> str:
     """An error's own words. Keras wraps them in the configs of the layers around."""
-    text = re.sub(r"\x1b\[\d+m", "", str(error)).rpartition("Exception encountered: ")[
-        2
-    ]
+    text = re.sub(r"\x1b\[\d+m", "", str(error))  # Colour codes.
+    text = text.rpartition("Exception encountered: ")[2]
     text = re.split("Full object config|Arguments received", text)[0]
     return " ".join(text.split())[:_LONGEST_CAUSE].rstrip(".")
 
@@ -95,9 +96,7 @@ def load_file(path: pathlib.Path, compile: bool = False) -> keras.Model:
     with loading(path, _FROM_KERAS_2 if saved.keras_2 else _FROM_KERAS_3):
         model = saved.load()
     if compile and saved.compile_config:
-        with loading(
-            path, "Its loss and metrics do not fit. Compile and save it anew."
-        ):
+        with loading(path, _WRONG_COMPILE):
             compiling.restore(model, saved.compile_config, saved.keras_2, path)
     return model
 
@@ -131,12 +130,12 @@ def _open_hdf5(path: pathlib.Path) -> _Saved:
         return _Saved(lambda: keras2_files.load_hdf5(path), compile_config, True)
 
     def load() -> keras.Model:
-        used = json.loads(config, object_hook=keras2_config.drop_unused)
+        used = json.loads(config, object_hook=drop_unused)
         with _scratch("model.h5") as copy:  # Keras goes by the suffix.
             shutil.copyfile(path, copy)
             with h5py.File(copy, "r+") as file:
                 file.attrs["model_config"] = json.dumps(used)
-            return _load_with_keras(copy, keras2_config.registered())
+            return _load_with_keras(copy, registered())
 
     return _Saved(load, compile_config, keras_2)
 

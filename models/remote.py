@@ -14,9 +14,10 @@ from unitprune.utils import files
 
 _STATE = "checkpoint"
 _CHECKPOINT = re.compile(r"(ckpt-\d+)\.")
-# For each local copy: its folder and, if it writes, its files as they were last sent.
+# The remote folder of each local copy.
 _ADDRESSES: dict[pathlib.Path, str] = {}
-_MIRRORS: dict[pathlib.Path, dict[pathlib.Path, tuple[int, int]]] = {}
+# For each copy that writes: its files' times and sizes when they were last sent.
+_SENT: dict[pathlib.Path, dict[pathlib.Path, tuple[int, int]]] = {}
 
 
 def is_remote(path: files.PathLike) -> bool:
@@ -78,20 +79,19 @@ def mirrored(source: str, writes: bool) -> Iterator[pathlib.Path]:
         if writes:
             with _reaching(source):
                 tf.io.gfile.makedirs(source)
-            _MIRRORS[folder] = _stamps(folder)
+            _SENT[folder] = _stamps(folder)
         try:
             yield folder
         finally:
             publish(folder)
-            _MIRRORS.pop(folder, None)
+            _SENT.pop(folder, None)
             del _ADDRESSES[folder]
 
 
 def address(path: pathlib.Path) -> files.PathLike:
     """Where a file will be found, if its folder is only a local copy."""
-    return (
-        f"{_ADDRESSES[path.parent]}/{path.name}" if path.parent in _ADDRESSES else path
-    )
+    folder = _ADDRESSES.get(path.parent)
+    return f"{folder}/{path.name}" if folder else path
 
 
 def _stamps(folder: pathlib.Path) -> dict[pathlib.Path, tuple[int, int]]:
@@ -101,21 +101,19 @@ def _stamps(folder: pathlib.Path) -> dict[pathlib.Path, tuple[int, int]]:
 
 def publish(folder: pathlib.Path) -> None:
     """Sends a local copy's changes to its remote folder, if it has one."""
-    if folder not in _MIRRORS:
+    if folder not in _SENT:
         return
-    target, sent, stamps = _ADDRESSES[folder], _MIRRORS[folder], _stamps(folder)
+    target, sent, stamps = _ADDRESSES[folder], _SENT[folder], _stamps(folder)
     changed = [path for path in stamps if stamps[path] != sent.get(path)]
     with _reaching(target):
         # The file that names the newest checkpoint goes once that is whole.
         for path in sorted(changed, key=lambda path: path.name == _STATE):
-            place, _, name = (
-                f"{target}/{path.relative_to(folder).as_posix()}".rpartition("/")
-            )
-            tf.io.gfile.makedirs(place)
-            tf.io.gfile.copy(str(path), f"{place}/.partial-{name}", overwrite=True)
-            tf.io.gfile.rename(
-                f"{place}/.partial-{name}", f"{place}/{name}", overwrite=True
-            )
+            final = f"{target}/{path.relative_to(folder).as_posix()}"
+            parent = final.rpartition("/")[0]
+            partial = f"{parent}/.partial-{path.name}"
+            tf.io.gfile.makedirs(parent)
+            tf.io.gfile.copy(str(path), partial, overwrite=True)
+            tf.io.gfile.rename(partial, final, overwrite=True)
         for path in sent.keys() - stamps.keys():
             tf.io.gfile.remove(f"{target}/{path.relative_to(folder).as_posix()}")
-    _MIRRORS[folder] = stamps
+    _SENT[folder] = stamps

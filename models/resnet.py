@@ -27,7 +27,7 @@ def cifar_resnet(name: str, input_shape: Sequence[int], classes: int) -> keras.M
         )(x)
         return keras.layers.BatchNormalization(momentum=0.9, name=f"{label}_bn")(x)
 
-    def unit(x: Any, width: int, stride: int, shortcut: Any = None) -> Any:
+    def conv_relu(x: Any, width: int, stride: int, shortcut: Any = None) -> Any:
         label = f"conv_{next(numbers)}"
         x = conv(x, width, stride, label)
         if shortcut is not None:
@@ -37,10 +37,10 @@ def cifar_resnet(name: str, input_shape: Sequence[int], classes: int) -> keras.M
         return keras.layers.Activation("relu", name=f"{label}_a")(x)
 
     inputs = keras.Input(input_shape, name="image")
-    x = unit(inputs, 16, 1)
+    x = conv_relu(inputs, 16, 1)
     for stage, block in itertools.product(range(3), range(blocks)):
-        width, stride = 16 << stage, 2 if stage and not block else 1
-        x = unit(unit(x, width, stride), width, 1, x if residual else None)
+        width, stride = 16 * 2**stage, 2 if stage and not block else 1
+        x = conv_relu(conv_relu(x, width, stride), width, 1, x if residual else None)
     x = keras.layers.GlobalAveragePooling2D(name="gap_1")(x)
     return keras.Model(
         inputs, keras.layers.Dense(classes, name="output_1")(x), name=name

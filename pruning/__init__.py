@@ -3,9 +3,9 @@
 Names load on first use, so importing the package does not start TensorFlow.
 """
 
-import importlib
-import importlib.util
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from unitprune.utils import lazy
 
 if TYPE_CHECKING:
     from unitprune.analysis import (
@@ -72,14 +72,7 @@ _HOMES = {
     "rule": "graph.groups.rules",
 }
 
-
-def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    public = name.isidentifier() and not name.startswith("_")
-    if public and importlib.util.find_spec(f"{__name__}.{name}"):
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = lazy.attributes(__name__, _HOMES)
 
 
 def __dir__() -> list[str]:

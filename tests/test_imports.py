@@ -12,7 +12,8 @@ import sys, unitprune
 assert "tensorflow" not in sys.modules
 print(
     unitprune.exporting.export.__name__,
-    unitprune.reports.__name__,
+    unitprune.reports.plots.__name__,
+    unitprune.models.model_load.get_model.__name__,
     unitprune.experiments.train.train_model.__name__,
     unitprune.data.scaling.vgg_hook.__name__,
 )
@@ -23,7 +24,7 @@ COMMANDS = "train eval_layer prune_all_layers global_prune compare amc demo"
 def test_modules_load_on_first_use():
     done = execute([sys.executable, "-c", PROGRAM])
 
-    expected = "export unitprune.reports train_model vgg_hook\n"
+    expected = "export unitprune.reports.plots get_model train_model vgg_hook\n"
     assert done.stdout == expected, done.stderr
 
 

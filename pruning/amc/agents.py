@@ -10,13 +10,13 @@ import scipy.stats
 
 from unitprune.amc.config import AGENTS, agent_name
 from unitprune.amc.env import AmcEnv, Episode
-from unitprune.utils import checks
+from unitprune.utils import checks, storage
 
 State = dict[str, np.ndarray]
 _FIELDS = ("observations", "actions", "rewards", "following", "dones")
 _FIRST_SIGMA, _SIGMA_DECAY = 0.5, 0.95
 # The module and class of each agent.
-_HOMES = {
+_CLASSES = {
     "ddpg": ("ddpg", "Ddpg"),
     "random": ("agents", "Agent"),
     "td3": ("baselines", "Td3"),
@@ -68,9 +68,7 @@ class Agent:
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
         """Takes back what `get_state` gave."""
         self.episodes = int(state["episodes"])
-        self.memory = {
-            x: state[f"memory/{x}"] for x in _FIELDS if f"memory/{x}" in state
-        }
+        self.memory = storage.section(state, "memory")
 
     @property
     def _heating_up(self) -> bool:
@@ -83,19 +81,18 @@ class Agent:
     def _learn(self, steps: State, rng: np.random.Generator) -> None:
         pass
 
-    def _remember(self, steps: State, most: int) -> None:
-        """Adds transitions to the memory, which keeps the `most` newest."""
+    def _remember(self, steps: State, capacity: int) -> None:
+        """Adds transitions to the memory, which keeps the newest that fit."""
         self.memory = {
-            name: np.concatenate([self.memory.get(name, x[:0]), x])[-most:]
+            name: np.concatenate([self.memory.get(name, x[:0]), x])[-capacity:]
             for name, x in steps.items()
         }
 
     def _explore(self, action: float, rng: np.random.Generator) -> float:
         """A truncated normal draw around an action, which narrows with time."""
         low, high = self.env.config.action_range
-        sigma = max(
-            _FIRST_SIGMA * _SIGMA_DECAY ** (self.episodes - self.heatup_episodes), 1e-9
-        )
+        decay = _SIGMA_DECAY ** (self.episodes - self.heatup_episodes)
+        sigma = max(_FIRST_SIGMA * decay, 1e-9)
         ends = (low - action) / sigma, (high - action) / sigma
         return float(scipy.stats.truncnorm.ppf(rng.random(), *ends, action, sigma))
 
@@ -103,9 +100,8 @@ class Agent:
 def require_agent(name: str) -> str:
     """An agent's key. Refuses one that is unknown, or whose package is missing."""
     key = agent_name(name)
-    if _HOMES[key][0] == "baselines" and not importlib.util.find_spec(
-        "stable_baselines3"
-    ):
+    module, _ = _CLASSES[key]
+    if module == "baselines" and not importlib.util.find_spec("stable_baselines3"):
         raise ValueError(
             f"The agent {name!r} needs Stable-Baselines3. In unitprune's folder, run: "
             "pip install '.[rl]'"
@@ -120,15 +116,13 @@ def make_agent(
     key = require_agent(name)
     checks.integers(0, heatup_episodes=heatup_episodes)
     checks.seed(seed)
-    if (
-        "PPO" in AGENTS[key] + env.config.agent_algo
-        and AGENTS[key] != env.config.agent_algo
-    ):
+    # Every agent but PPO acts in the same space.
+    spaces = {AGENTS[key], env.config.agent_algo}
+    if len(spaces) > 1 and any("PPO" in space for space in spaces):
         raise ValueError(
             f"The agent {name!r} does not fit the action space of "
             f"{env.config.agent_algo}. Set the config's `agent_algo` to {name!r}."
         )
-    module, kind = _HOMES[key]
-    return getattr(importlib.import_module(f"unitprune.amc.{module}"), kind)(
-        env, heatup_episodes, seed, **options
-    )
+    module, kind = _CLASSES[key]
+    agent_class = getattr(importlib.import_module(f"unitprune.amc.{module}"), kind)
+    return agent_class(env, heatup_episodes, seed, **options)

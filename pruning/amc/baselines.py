@@ -13,7 +13,7 @@ from stable_baselines3.common import buffers, logger
 from unitprune.amc.agents import Agent, State
 from unitprune.amc.env import AmcEnv
 
-_MOST_TRANSITIONS = 1_000_000
+_MEMORY_CAPACITY = 1_000_000
 _TD3_BATCH = 100
 _PPO_CLIP, _PPO_CLIP_STEPS, _PPO_LAMBDA = 0.2, 1e6, 0.95
 
@@ -58,7 +58,7 @@ class Td3(_Baseline):
         self._start(
             stable_baselines3.TD3,
             learning_rate=1e-3,
-            buffer_size=_MOST_TRANSITIONS,
+            buffer_size=_MEMORY_CAPACITY,
             tau=0.005,
             policy_delay=2,
             target_policy_noise=0.2,
@@ -74,7 +74,7 @@ class Td3(_Baseline):
         )
 
     def _learn(self, steps: State, rng: np.random.Generator) -> None:
-        self._remember(steps, _MOST_TRANSITIONS)
+        self._remember(steps, _MEMORY_CAPACITY)
         self._fill(steps)
         if not self._heating_up:
             self._seed(rng)
@@ -130,8 +130,8 @@ class Ppo(_Baseline):
 
     def _normalised(self, observations: np.ndarray) -> torch.Tensor:
         mean, square = self._sums[1:] / self._sums[0]
-        spread = np.sqrt(np.maximum(square - mean**2, 0) + 1e-8)
-        return torch.as_tensor((observations - mean) / spread, dtype=torch.float32)
+        deviation = np.sqrt(np.maximum(square - mean**2, 0) + 1e-8)
+        return torch.as_tensor((observations - mean) / deviation, dtype=torch.float32)
 
     def _act(self, observation: np.ndarray, rng: np.random.Generator) -> float:
         self._seed(rng)
@@ -139,7 +139,7 @@ class Ppo(_Baseline):
             return self.algorithm.policy(self._normalised(observation[None]))[0].item()
 
     def _learn(self, steps: State, rng: np.random.Generator) -> None:
-        self._remember(steps, _MOST_TRANSITIONS)
+        self._remember(steps, _MEMORY_CAPACITY)
         if len(self.memory["rewards"]) < self._rollout_steps:
             return
         self._seed(rng)
@@ -156,7 +156,7 @@ class Ppo(_Baseline):
         if isinstance(env.action_space, gymnasium.spaces.Discrete):
             actions = actions.long().flatten()
         with torch.no_grad():
-            values, chances, _ = self.algorithm.policy.evaluate_actions(
+            values, log_probabilities, _ = self.algorithm.policy.evaluate_actions(
                 observations, actions
             )
         rollout = buffers.RolloutBuffer(
@@ -175,7 +175,7 @@ class Ppo(_Baseline):
                 memory["rewards"][row],
                 starts[row],
                 values[row],
-                chances[row],
+                log_probabilities[row],
             )
         rollout.compute_returns_and_advantage(torch.zeros(1), np.ones(1))
         return rollout

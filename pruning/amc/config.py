@@ -16,7 +16,7 @@ AGENTS = {
     "ppo-discrete": "ClippedPPO-discrete",
 }
 _PATTERNS = ("filters", "channels")
-_METHODS = ("l1-rank", "stochastic-l1-rank", "fm-reconstruction")
+_METHODS = ("l1-rank", "fm-reconstruction")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,8 +10,12 @@ import tensorflow as tf
 from unitprune.amc.agents import Agent, State
 from unitprune.amc.env import AmcEnv
 
-_HIDDEN, _BATCH = 300, 64
-_ACTOR_RATE, _CRITIC_RATE, _TAU, _BASELINE_RATE = 1e-4, 1e-3, 0.01, 0.5
+_HIDDEN = 300
+_BATCH = 64
+_ACTOR_RATE = 1e-4
+_CRITIC_RATE = 1e-3
+_TAU = 0.01  # How far the target networks move at each update.
+_BASELINE_RATE = 0.5
 
 
 class Ddpg(Agent):
@@ -21,14 +25,10 @@ class Ddpg(Agent):
         super().__init__(env, heatup_episodes, seed)
         self._actor, self._target_actor = (self._make_actor() for _ in range(2))
         self._critic, self._target_critic = (self._make_critic() for _ in range(2))
-        self._optimizers = (
-            keras.optimizers.Adam(_ACTOR_RATE),
-            keras.optimizers.Adam(_CRITIC_RATE),
-        )
-        for optimizer, net in zip(
-            self._optimizers, (self._actor, self._critic), strict=True
-        ):
-            optimizer.build(net.weights)
+        self._actor_optimizer = keras.optimizers.Adam(_ACTOR_RATE)
+        self._actor_optimizer.build(self._actor.weights)
+        self._critic_optimizer = keras.optimizers.Adam(_CRITIC_RATE)
+        self._critic_optimizer.build(self._critic.weights)
         self._baseline = np.nan
         self._policy = tf.function(self._actor, autograph=False)
         self._update = tf.function(self._step, autograph=False)
@@ -89,10 +89,12 @@ class Ddpg(Agent):
         targets = self.targets(rewards, following, dones)
         with tf.GradientTape() as tape:
             error = tf.reduce_mean(tf.square(critic([observations, actions]) - targets))
-        self._optimizers[1].apply(tape.gradient(error, critic.weights), critic.weights)
+        self._critic_optimizer.apply(
+            tape.gradient(error, critic.weights), critic.weights
+        )
         with tf.GradientTape() as tape:
             cost = -tf.reduce_mean(critic([observations, actor(observations)]))
-        self._optimizers[0].apply(tape.gradient(cost, actor.weights), actor.weights)
+        self._actor_optimizer.apply(tape.gradient(cost, actor.weights), actor.weights)
         for net, target in ((actor, self._target_actor), (critic, self._target_critic)):
             for weight, slow in zip(net.weights, target.weights, strict=True):
                 slow.assign(slow + _TAU * (weight - slow))
@@ -100,7 +102,8 @@ class Ddpg(Agent):
     @property
     def _variables(self) -> dict[str, keras.Variable]:
         nets = self._actor, self._critic, self._target_actor, self._target_critic
-        variables = [v for owner in (*nets, *self._optimizers) for v in owner.variables]
+        optimizers = self._actor_optimizer, self._critic_optimizer
+        variables = [v for owner in (*nets, *optimizers) for v in owner.variables]
         return {f"variable/{index}": v for index, v in enumerate(variables)}
 
     def get_state(self) -> State:

@@ -20,7 +20,9 @@ from unitprune.inputs.examples import Examples
 from unitprune.methods.scoring import selection
 from unitprune.reports import tables
 
-_PPO_LIMIT, _DISCRETE_ACTIONS, _FEATURES = 3, 10, 12
+_FEATURES = 12
+_PPO_LIMIT = 3  # PPO's continuous actions lie within plus and minus this.
+_DISCRETE_ACTIONS = 10
 _UNKNOWN = Performance(math.nan, math.nan, math.nan, 0, 1, None)
 
 
@@ -93,10 +95,10 @@ class AmcEnv(gymnasium.Env[np.ndarray, Any]):
             raise ValueError("`num_ft_epochs` and `ft_frequency` need `train_data`.")
         validation = Examples(model, validation_data)
         original, _ = discovery.open_model(model, validation)
-        self._course = EpisodeState(original, config)
+        self._state = EpisodeState(original, config)
         self.workbench = MaskedModel(
             original,
-            self._course.groups,
+            self._state.groups,
             config,
             validation,
             train_data,
@@ -111,22 +113,22 @@ class AmcEnv(gymnasium.Env[np.ndarray, Any]):
     @property
     def steps_per_episode(self) -> int:
         """The number of groups that an episode visits."""
-        return len(self._course.groups)
+        return len(self._state.groups)
 
     @property
     def layers(self) -> list[str]:
         """Those groups' names, in order."""
-        return [group.name for group in self._course.groups]
+        return [group.name for group in self._state.groups]
 
     @property
     def plan(self) -> Plan:
         """The units that stay, so far in the episode."""
-        self.workbench.cut(self._course.keep)
+        self.workbench.cut(self._state.keep)
         return self.workbench.plan()
 
     def shrink(self) -> keras.Model:
         """The episode's model so far, as a new and narrower one."""
-        self.workbench.cut(self._course.keep)
+        self.workbench.cut(self._state.keep)
         return analysis.remove_masked(
             self.workbench.structure.model, self.workbench.sample
         )
@@ -136,10 +138,10 @@ class AmcEnv(gymnasium.Env[np.ndarray, Any]):
     ) -> tuple[np.ndarray, dict[str, Any]]:
         """Restores the original model. Returns the first observation, and no info."""
         super().reset(seed=seed)
-        self._course.reset()
+        self._state.reset()
         self.workbench.reset()
         self.episode, self._running = Episode(), True
-        return self._course.observation(), {}
+        return self._state.observation(), {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         """Prunes the next group.
@@ -150,34 +152,27 @@ class AmcEnv(gymnasium.Env[np.ndarray, Any]):
         """
         if not self._running:
             raise EpisodeOver("No episode is under way. Call `reset()` before `step`.")
-        course, config = self._course, self.config
+        state, config = self._state, self.config
         requested = _number(action)
-        count = course.count(self._share(requested))
+        count = state.count(self._share(requested))
         self.episode.requested.append(requested)
-        self.episode.achieved.append(course.advance(self._ranking()[:count]))
-        self._running = course.step < self.steps_per_episode
-        if config.ft_frequency and course.step % config.ft_frequency == 0:
+        self.episode.achieved.append(state.advance(self._ranking()[:count]))
+        self._running = state.step < self.steps_per_episode
+        if config.ft_frequency and state.step % config.ft_frequency == 0:
             self._train(1)
-        due = config.reward_frequency and course.step % config.reward_frequency == 0
+        due = config.reward_frequency and state.step % config.reward_frequency == 0
         reward = self._reward() if due or not self._running else 0.0
         result = self.episode.performance
         info = {"accuracy": result.top1, "compress_ratio": 100 * result.density}
-        return (
-            course.observation(),
-            reward,
-            not self._running,
-            False,
-            {} if self._running else info,
-        )
+        done = not self._running
+        return state.observation(), reward, done, False, info if done else {}
 
     def render(self) -> Any:
         """A table of the widths so far."""
-        keep = self._course.keep
-        widths = {
-            g.name: (g.width, int(keep[g.ids].sum())) for g in self._course.groups
-        }
+        keep = self._state.keep
+        widths = {g.name: (g.width, int(keep[g.ids].sum())) for g in self._state.groups}
         rows = tables.ratio_rows(
-            {**widths, "MACs": (self._course.full_macs, self._course.macs)}
+            {**widths, "MACs": (self._state.full_macs, self._state.macs)}
         )
         text = tables.table(("Units", *tables.RATIO_HEADERS), rows)
         if self.render_mode == "human":
@@ -197,29 +192,25 @@ class AmcEnv(gymnasium.Env[np.ndarray, Any]):
         return min(max(round(action, 6), low), high)
 
     def _ranking(self) -> np.ndarray:
-        scores = self.workbench.scores(self._course.groups[self._course.step])
-        if (
-            self.config.ranking_noise
-            and self.np_random.random() < self.config.ranking_noise
-        ):
+        scores = self.workbench.scores(self._state.groups[self._state.step])
+        probability = self.config.ranking_noise
+        if probability and self.np_random.random() < probability:
             scores = scores * self.np_random.standard_normal(len(scores))
         return selection.ranking(scores, np.ones(len(scores), bool))
 
     def _train(self, epochs: int) -> list[float]:
-        self.workbench.cut(self._course.keep)
-        return (
-            self.workbench.train(epochs, int(self.np_random.integers(2**30)))
-            if epochs
-            else []
-        )
+        self.workbench.cut(self._state.keep)
+        if not epochs:
+            return []
+        return self.workbench.train(epochs, seed=int(self.np_random.integers(2**30)))
 
     def _reward(self) -> float:
-        course, episode = self._course, self.episode
+        state, episode = self._state, self.episode
         episode.ft_top1.append(self._train(self._ft_epochs))
         episode.performance = Performance(
             *self.workbench.evaluate(),
-            course.macs,
-            course.full_macs,
+            state.macs,
+            state.full_macs,
             self.config.target_density,
         )
         episode.reward = float(self.config.reward(episode.performance))
@@ -227,8 +218,8 @@ class AmcEnv(gymnasium.Env[np.ndarray, Any]):
             raise ValueError(
                 f"The reward is {episode.reward} for {episode.performance}."
             )
-        episode.densities = course.densities()
-        episode.kernel_weights = self.workbench.kernel_weights(course.keep)
+        episode.densities = state.densities()
+        episode.kernel_weights = self.workbench.kernel_weights(state.keep)
         return episode.reward
 
 
@@ -242,10 +233,7 @@ def _action_space(config: AmcConfig) -> gymnasium.Space[Any]:
 
 def _number(action: Any) -> float:
     values = np.asarray(action)
-    if (
-        values.size != 1
-        or values.dtype.kind not in "iuf"
-        or not np.isfinite(values).all()
-    ):
+    is_one_number = values.size == 1 and values.dtype.kind in "iuf"
+    if not is_one_number or not np.isfinite(values).all():
         raise ValueError(f"An action must be one finite number, got {action!r}.")
     return float(values.item())

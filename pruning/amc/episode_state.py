@@ -7,11 +7,12 @@ import numpy as np
 
 from unitprune.amc.config import AmcConfig
 from unitprune.graph.groups import costs
-from unitprune.graph.groups.structure import Group, Structure
+from unitprune.graph.groups.structure import Group, Keep, Structure
 from unitprune.methods.scoring import selection
 from unitprune.methods.scoring.layer_choice import choose_layers
 
-_MOST_ASSUMED = 0.9
+# The largest share of a group that the constraint counts on a later step to remove.
+_MAX_LATER_ACTION = 0.9
 
 
 def constrained(
@@ -54,23 +55,22 @@ class EpisodeState:
     """
 
     def __init__(self, structure: Structure, config: AmcConfig) -> None:
-        self._structure, self._size = structure, config.group_size
+        self._structure, self._group_size = structure, config.group_size
         self.groups = choose_groups(structure, config.layers)
-        whole = structure.keep_all()
-        self._nodes = [
-            n for n in structure.network.nodes if costs.node_macs(structure, n, whole)
-        ]
-        self._full = self._node_macs(whole, np.ones(len(self._nodes), bool))
+        whole, nodes = structure.keep_all(), structure.network.nodes
+        self._nodes = [n for n in nodes if costs.node_macs(structure, n, whole)]
+        self._full = self._layer_macs(whole)
         self.full_macs = int(self._full.sum())
         # For each step, the layers whose MACs it shrinks.
         self._shrinks = np.array([self._shrunk_by(group) for group in self.groups])
         self._cost = costs.by_width(structure, self.groups, "macs")
         self._widths = np.array([group.width for group in self.groups])
         self._features = self._scaled_features()
-        self._budget, self._high = math.inf, min(_MOST_ASSUMED, config.action_range[1])
+        self._budget = math.inf
+        self._later_action = min(_MAX_LATER_ACTION, config.action_range[1])
         if config.target_density is not None:
             self._budget = math.floor(config.target_density * self.full_macs + 1e-6)
-            self._high = self._reaching(config.target_density)
+            self._later_action = self._later_action_for(config.target_density)
         self._constrains = config.protocol == "mac-constrained"
         self.reset()
 
@@ -94,8 +94,8 @@ class EpisodeState:
         step = min(self.step, len(self.groups) - 1)
         own = self._shrinks[step]
         rest = self._macs[(np.cumsum(own) > 0) & ~own].sum()
-        moving = 1 - self.macs / self.full_macs, rest / self.full_macs, self._previous
-        return np.array([*self._features[step], *moving], np.float32)
+        progress = 1 - self.macs / self.full_macs, rest / self.full_macs, self._previous
+        return np.array([*self._features[step], *progress], np.float32)
 
     def count(self, action: float) -> int:
         """How many units an action removes at this step, within the constraint."""
@@ -105,41 +105,47 @@ class EpisodeState:
             return count
         own = self._shrinks[self.step]
         later = self._macs[self._shrinks[self.step + 1 :].any(axis=0) & ~own].sum()
-        duty = constrained(
-            0, self.macs - self._budget, later, self._macs[own].sum() or 1, self._high
+        excess = self.macs - self._budget
+        needed = constrained(
+            0, excess, later, self._macs[own].sum() or 1, self._later_action
         )
-        count = max(count, math.ceil(duty * width / self._size - 1e-9) * self._size)
+        count = max(
+            count,
+            math.ceil(needed * width / self._group_size - 1e-9) * self._group_size,
+        )
         # That estimate ignores the later steps' rounding, so count exactly as well.
-        widths = self._narrowest(self._high)
+        widths = self._narrowest(self._later_action)
         widths[: self.step] = [self.keep[g.ids].sum() for g in self.groups[: self.step]]
         most = self._count(1, width)
         while count < most:
             widths[self.step] = width - count
             if round(self._cost(widths)) <= self._budget:
                 break
-            count += self._size
+            count += self._group_size
         return min(count, most)
 
     def advance(self, units: np.ndarray) -> float:
         """Removes some of this step's units. Returns the share that they are."""
-        group, own = self.groups[self.step], self._shrinks[self.step]
+        group = self.groups[self.step]
         self.keep[group.start + units] = False
-        self._macs[own] = self._node_macs(self.keep, own)
+        self._macs = self._layer_macs(self.keep)
         self._previous = len(units) / group.width
         self.step += 1
         return self._previous
 
     def _count(self, action: float, width: int) -> int:
         """Rounds down to whole sets of `group_size`, one of which must stay."""
-        count = min(selection.count_for(action, width), max(0, width - self._size))
-        return count // self._size * self._size
+        count = min(
+            selection.count_for(action, width), max(0, width - self._group_size)
+        )
+        return count // self._group_size * self._group_size
 
     def _narrowest(self, action: float) -> np.ndarray:
         return np.array([width - self._count(action, width) for width in self._widths])
 
-    def _reaching(self, density: float) -> float:
+    def _later_action_for(self, density: float) -> float:
         """The share that steps are counted on for: more, if the budget needs that."""
-        for high in np.linspace(self._high, 1, 41).tolist():
+        for high in np.linspace(self._later_action, 1, 41).tolist():
             least = round(self._cost(self._narrowest(high)))
             if least <= self._budget:
                 return high
@@ -150,14 +156,14 @@ class EpisodeState:
             "`layers`, or lower `group_size`."
         )
 
-    def _node_macs(self, keep: np.ndarray, which: np.ndarray) -> np.ndarray:
-        nodes = (self._nodes[index] for index in np.flatnonzero(which))
-        return np.array([costs.node_macs(self._structure, n, keep) for n in nodes], int)
+    def _layer_macs(self, keep: Keep) -> np.ndarray:
+        structure = self._structure
+        return np.array([costs.node_macs(structure, n, keep) for n in self._nodes], int)
 
     def _shrunk_by(self, group: Group) -> np.ndarray:
         keep = self._structure.keep_all()
         keep[group.start] = False
-        return self._node_macs(keep, np.ones(len(self._nodes), bool)) < self._full
+        return self._layer_macs(keep) < self._full
 
     def _scaled_features(self) -> np.ndarray:
         """The nine fixed features, each from 0 to 1. A constant one is 0."""

@@ -127,9 +127,8 @@ class ScheduledModifierManager:
         pruning = [x for x in self.modifiers if isinstance(x, PRUNING_MODIFIERS)]
         # All are bound first, so that a fault in one leaves the weights as they are.
         for action in [each.bind(context) for each in pruning]:
-            action.update(
-                action.timing.start if action.timing.end is None else action.timing.end
-            )
+            timing = action.timing
+            action.update(timing.start if timing.end is None else timing.end)
         return model
 
     def callback(self, **options: Any) -> "RecipeCallback":
@@ -168,12 +167,8 @@ class RecipeCallback(ScheduledCallback):
         checks.seed(seed)
         if not isinstance(recipe, ScheduledModifierManager):
             recipe = ScheduledModifierManager.from_yaml(recipe)
-        self.manager, self._data, self._teacher, self._seed = (
-            recipe,
-            data,
-            teacher,
-            seed,
-        )
+        self.manager = recipe
+        self._data, self._teacher, self._seed = data, teacher, seed
         self._log = log_dir if isinstance(log_dir, Log) else Log(log_dir)
 
     def _bind(self, model: keras.Model) -> tuple[Context, Sequence[Action]]:
@@ -187,6 +182,5 @@ class RecipeCallback(ScheduledCallback):
         context = Context(
             model, self._epoch_steps, self._log, self._data, self._teacher, self._seed
         )
-        return context, list(
-            filter(None, (x.bind(context) for x in self.manager.modifiers))
-        )
+        actions = [modifier.bind(context) for modifier in self.manager.modifiers]
+        return context, [action for action in actions if action is not None]

@@ -97,11 +97,8 @@ class Static:
         return Pruning(type(self).__name__, sparsifier, self._timing, update)
 
     def _initialise(self, sparsifier: Sparsifier) -> None:
-        rng, level, found = (
-            np.random.default_rng(self.seed),
-            self.level(0),
-            sparsifier.targets,
-        )
+        rng = np.random.default_rng(self.seed)
+        level, found = self.level(0), sparsifier.targets
         if self.init_method == "topk":
             sparsifier.prune([level] * len(found))
         elif self.init_method == "from_zeros":
@@ -207,13 +204,9 @@ class SparsityCallback(ScheduledCallback):
 
 
 def _algorithms(given: Any) -> list[Static]:
-    listed = (
-        []
-        if given is None
-        else list(given)
-        if isinstance(given, list | tuple)
-        else [given]
-    )
+    if given is None:
+        return []
+    listed = list(given) if isinstance(given, list | tuple) else [given]
     if not all(isinstance(each, Static) for each in listed):
         raise ValueError(
             "`sparsity` must be an algorithm such as `Static(0.5)` or `GMP(Gradual(0, "

@@ -27,8 +27,8 @@ class Line(NamedTuple):
     repair: str
 
 
-class Mark(NamedTuple):
-    """One measurement on a line. The marks of different runs are averaged."""
+class Measurement(NamedTuple):
+    """One measurement on a line. The measurements of different runs are averaged."""
 
     panel: str
     line: Line
@@ -47,11 +47,11 @@ class Summary(NamedTuple):
     runs: int
 
 
-def sweep_marks(sweeps: Sequence[Sequence[Point]], split: str) -> list[Mark]:
+def sweep_marks(sweeps: Sequence[Sequence[Point]], split: str) -> list[Measurement]:
     """A panel for each layer. A run is one seed in one file."""
     one_size = len({point.val_size for points in sweeps for point in points}) == 1
     return [
-        Mark(
+        Measurement(
             p.layer,
             Line(
                 p.method if one_size else f"{p.method} ({p.val_size} examples)",
@@ -77,13 +77,13 @@ def plot_sweeps(
         path: A .png or .pdf file.
         split: "test" or "train".
     """
-    _save(sweep_marks(sweeps, split), "Fraction pruned", split, path)
+    save(lambda: _draw(sweep_marks(sweeps, split), "Fraction pruned", split), path)
 
 
 def plot_comparisons(tables: Sequence[Sequence[Row]], path: files.PathLike) -> None:
     """Saves loss and accuracy against the MACs removed, a panel for each repair."""
-    marks = [
-        Mark(
+    measurements = [
+        Measurement(
             f"Repair: {row.repair.lower()}",
             Line(f"{row.method}, {row.allocation}", ""),
             (index, row.seed),
@@ -94,15 +94,22 @@ def plot_comparisons(tables: Sequence[Sequence[Row]], path: files.PathLike) -> N
         for index, rows in enumerate(tables)
         for row in rows
     ]
-    _save(marks, "Fraction of MACs pruned", "test", path, one_scale=True)
+    save(
+        lambda: _draw(measurements, "Fraction of MACs pruned", "test", share_y=True),
+        path,
+    )
 
 
-def summarize(marks: Iterable[Mark], figure: str) -> dict[str, dict[Line, Summary]]:
+def summarize(
+    measurements: Iterable[Measurement], figure: str
+) -> dict[str, dict[Line, Summary]]:
     """Gathers the "loss" or the "accuracy" by panel and line."""
     found: Any = collections.defaultdict(lambda: collections.defaultdict(dict))
-    for mark in marks:
-        runs = found[mark.panel][mark.line]
-        runs.setdefault(mark.run, {})[mark.x] = getattr(mark, figure)
+    for measurement in measurements:
+        runs = found[measurement.panel][measurement.line]
+        runs.setdefault(measurement.run, {})[measurement.x] = getattr(
+            measurement, figure
+        )
     return {
         panel: {line: _summary(list(runs.values())) for line, runs in lines.items()}
         for panel, lines in found.items()
@@ -121,24 +128,6 @@ def _summary(runs: list[dict[float, float]]) -> Summary:
     return Summary(places, np.nanmean(values, 0), spread, len(runs))
 
 
-def _save(
-    marks: list[Mark],
-    label: str,
-    split: str,
-    path: files.PathLike,
-    one_scale: bool = False,
-) -> None:
-    def draw() -> Figure:
-        figure = _draw(marks, label, split)
-        for axes, first in zip(figure.axes[2:], itertools.cycle(figure.axes[:2])):
-            if one_scale:
-                axes.sharey(first)
-                axes.autoscale()
-        return figure
-
-    save(draw, path)
-
-
 def save(draw: Callable[[], Figure], path: files.PathLike) -> None:
     """Draws a figure, and saves it as a .png or .pdf file."""
     path = pathlib.Path(path)
@@ -152,8 +141,10 @@ def save(draw: Callable[[], Figure], path: files.PathLike) -> None:
             figure.savefig(scratch, dpi=110)
 
 
-def _draw(marks: list[Mark], label: str, split: str) -> Figure:
-    losses, accuracies = (summarize(marks, x) for x in ("loss", "accuracy"))
+def _draw(
+    measurements: list[Measurement], label: str, split: str, share_y: bool = False
+) -> Figure:
+    losses, accuracies = (summarize(measurements, x) for x in ("loss", "accuracy"))
     lines = list(dict.fromkeys(line for panel in losses.values() for line in panel))
     columns = min(len(losses), _MOST_COLUMNS)
     bands = math.ceil(len(losses) / columns)
@@ -172,6 +163,10 @@ def _draw(marks: list[Mark], label: str, split: str) -> Figure:
         if column == 0:
             top.set_ylabel(f"{split.title()} loss")
             bottom.set_ylabel(f"{split.title()} accuracy (%)")
+    if share_y:
+        for axes, first in zip(figure.axes[2:], itertools.cycle(figure.axes[:2])):
+            axes.sharey(first)
+            axes.autoscale()
     runs = max(summary.runs for panel in losses.values() for summary in panel.values())
     figure.legend(
         list(handles.values()),
@@ -185,10 +180,10 @@ def _draw(marks: list[Mark], label: str, split: str) -> Figure:
 
 def _style(line: Line, lines: list[Line]) -> dict[str, Any]:
     """A colour for each scorer, and a dash pattern for each repair."""
-    hues = list(dict.fromkeys(each.method for each in lines))
-    palette = matplotlib.colormaps["tab10" if len(hues) <= 10 else "tab20"]
+    methods = list(dict.fromkeys(each.method for each in lines))
+    palette = matplotlib.colormaps["tab10" if len(methods) <= 10 else "tab20"]
     return {
-        "color": palette(hues.index(line.method) % palette.N),
+        "color": palette(methods.index(line.method) % palette.N),
         "linestyle": _LINE_STYLES.get(line.repair, "-"),
     }
 

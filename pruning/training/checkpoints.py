@@ -12,8 +12,9 @@ import tensorflow as tf
 
 from unitprune.graph.surgery.plan import Plan
 from unitprune.models import remote, run_folder
-from unitprune.training import batch_norm, disk, recovery
+from unitprune.training import batch_norm, recovery
 from unitprune.training.hooks import Hook, Logs
+from unitprune.utils import files
 
 _AVERAGES = "moving_averages"
 
@@ -109,9 +110,8 @@ class Checkpointer(Hook):
 
     def _save(self, period: int) -> None:
         for weight in self.model.weights:
-            if "float" in weight.dtype and not keras.ops.all(
-                keras.ops.isfinite(weight)
-            ):
+            is_float = "float" in weight.dtype
+            if is_float and not keras.ops.all(keras.ops.isfinite(weight)):
                 raise ValueError(
                     f"{weight.path} is not finite after step "
                     f"{period * self._periods.steps}, so it is not saved. Earlier "
@@ -137,7 +137,7 @@ class Checkpointer(Hook):
             checkpoint, self._folder, self._periods.keep
         )
         try:
-            with disk.writing(self._folder / f"ckpt-{period}"):
+            with files.writing(self._folder / f"ckpt-{period}", tf.errors.OpError):
                 manager.save(period)
         finally:
             for leftover in self._folder.glob("ckpt-*_temp"):

@@ -1,17 +1,18 @@
 """TensorBoard summaries."""
 
+import functools
 import pathlib
 from collections.abc import Callable, Mapping
 
 import numpy as np
 import tensorflow as tf
 
-from unitprune.training import disk
 from unitprune.training.hooks import Hook, Logs
+from unitprune.utils import files
 
 _STEPS_BETWEEN_FLUSHES = 500
 # Of a scalar's tag, step and value.
-_KINDS = tf.string, tf.int64, tf.float32
+_DTYPES = tf.string, tf.int64, tf.float32
 _SCALAR = tf.compat.v1.SummaryMetadata(plugin_data={"plugin_name": "scalars"})
 
 
@@ -23,42 +24,42 @@ class Summaries:
     """
 
     def __init__(self, folder: pathlib.Path) -> None:
-        self._folder = folder
-        self._waiting: list[tuple[str, int, float]] = []
-        with disk.writing(folder):
+        self._writing = functools.partial(files.writing, folder, tf.errors.OpError)
+        self._pending: list[tuple[str, int, float]] = []
+        with self._writing():
             self._writer = tf.summary.create_file_writer(str(folder), max_queue=1000)
         self._write_all = tf.function(
-            self._scalars, [tf.TensorSpec([None], x) for x in _KINDS], autograph=False
+            self._scalars, [tf.TensorSpec([None], x) for x in _DTYPES], autograph=False
         )
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         """Notes a value for each tag."""
-        self._waiting += [(tag, step, value) for tag, value in values.items()]
+        self._pending += [(tag, step, value) for tag, value in values.items()]
 
     def image(self, step: int, tag: str, pixels: np.ndarray) -> None:
         """Writes one image [1, height, width, channels] of values from 0 to 1."""
-        with disk.writing(self._folder), self._writer.as_default():
+        with self._writing(), self._writer.as_default():
             tf.summary.image(tag, pixels.astype(np.float32), step)
 
     def text(self, tag: str, text: str, step: int = 0) -> None:
         """Writes plain text. TensorBoard reads Markdown, so it goes as a code block."""
-        with disk.writing(self._folder), self._writer.as_default():
+        with self._writing(), self._writer.as_default():
             tf.summary.text(tag, "".join(f"    {x}\n" for x in text.splitlines()), step)
 
     def flush(self) -> None:
         """Puts all that was noted on the disk."""
-        with disk.writing(self._folder):
-            if self._waiting:
+        with self._writing():
+            if self._pending:
                 self._write_all(
-                    *map(tf.constant, zip(*self._waiting, strict=True), _KINDS)
+                    *map(tf.constant, zip(*self._pending, strict=True), _DTYPES)
                 )
-            self._waiting.clear()
+            self._pending.clear()
             self._writer.flush()
 
     def close(self) -> None:
         """Flushes, and lets go of the file."""
         self.flush()
-        with disk.writing(self._folder):
+        with self._writing():
             self._writer.close()
 
     def _scalars(self, tags: tf.Tensor, steps: tf.Tensor, values: tf.Tensor) -> None:

@@ -19,15 +19,22 @@ SAVED_MODEL = "saved_model.pb"
 
 
 @contextlib.contextmanager
-def writing(path: PathLike) -> Iterator[None]:
-    """Reports a failure to write `path` with the way out."""
+def writing(path: PathLike, *library_errors: type[Exception]) -> Iterator[None]:
+    """Reports a failure to write `path` with the way out.
+
+    Args:
+        path: What the block writes.
+        *library_errors: What a library that writes raises in place of `OSError`.
+    """
     try:
         yield
-    except OSError as error:
+    except (OSError, *library_errors) as error:
+        # TensorFlow starts a message with its operation, in double braces.
+        first_line = str(error).rpartition("}} ")[2].partition("\n")[0]
+        cause = getattr(error, "strerror", None) or first_line
         raise OSError(
-            f"Could not write {path}: {error.strerror or error}. Earlier results "
-            "are intact. Check the free space and permissions there, then run the "
-            "same command again."
+            f"Could not write {path}: {cause}. Earlier results are intact. Check the "
+            "free space and permissions there, then run the same command again."
         ) from error
 
 
@@ -180,7 +187,7 @@ def from_json(
     if not isinstance(content, dict):
         raise ValueError(f"{source} is damaged: it should hold a JSON object.")
     if version is not None:
-        _require_version(content.get("version"), version, source)
+        require_version(content.get("version"), version, source)
     if missing := [key for key in keys if key not in content]:
         raise ValueError(f"{source} is damaged: it lacks {', '.join(missing)}.")
     return content
@@ -207,11 +214,12 @@ def from_npz(file: Any, version: int, source: Any) -> dict[str, Any]:
         raise ValueError(
             f"{source} is damaged, or is no .npz file that unitprune wrote."
         ) from None
-    _require_version(found, version, source)
+    require_version(found, version, source)
     return arrays
 
 
-def _require_version(found: Any, version: int, source: Any) -> None:
+def require_version(found: Any, version: int, source: Any) -> None:
+    """Refuses a file of another format version."""
     if found != version:
         raise ValueError(
             f"{source} has format version {found!r}, and this unitprune reads version "

@@ -3,7 +3,7 @@ import pytest
 
 from tests.amc.test_env import make
 from unitprune.amc import make_agent
-from unitprune.utils import files
+from unitprune.utils import storage
 
 
 @pytest.mark.parametrize("name", ["td3", "ppo", "ppo-discrete"])
@@ -12,9 +12,9 @@ def test_an_agent_learns_and_resumes(name, tmp_path):
     options = {} if name == "td3" else {"rollout_steps": 30}
     agent, resumed = (make_agent(name, env, 10, **options) for _ in range(2))
     rewards = [agent.play().reward for _ in range(25)]
-    files.write(tmp_path / "state.npz", files.to_npz(agent.get_state(), 1))
+    storage.save_state(tmp_path / "state.npz", agent.get_state())
 
-    resumed.set_state(files.from_npz(tmp_path / "state.npz", 1, "The state"))
+    resumed.set_state(storage.load_state(tmp_path / "state.npz"))
 
     ours, theirs = ([x.play().requested for _ in range(12)] for x in (agent, resumed))
     assert ours == theirs

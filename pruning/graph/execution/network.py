@@ -14,7 +14,7 @@ from unitprune.backend import sequence_masks
 from unitprune.backend.tensors import Tensor
 from unitprune.graph.execution import memory, vocabularies
 from unitprune.graph.execution.nodes import Node, Scope, refs
-from unitprune.utils import checks
+from unitprune.utils import checks, names
 
 # The limits for one chunk of examples: on its largest tensor, and on all of them
 # together where gradients need them all.
@@ -87,17 +87,15 @@ class Network:
         found: set[int] = set()
         for node in self.nodes:
             if found.intersection(node.inputs) or sequence_masks.starts_mask(node.op):
-                specs = (
-                    (t, self.specs[t])
-                    for t in node.outputs
-                    if self.specs[t] is not None
-                )
-                found.update(
-                    t
-                    for t, x in specs
-                    if len(x.shape) > 2 or x.shape[:1] != (self.batch_size,)
-                )
+                found.update(filter(self._has_time_steps, node.outputs))
         return found
+
+    def _has_time_steps(self, tensor: int) -> bool:
+        """Whether it has an axis for them, or has them folded into its batch axis."""
+        spec = self.specs[tensor]
+        return spec is not None and (
+            len(spec.shape) > 2 or spec.shape[:1] != (self.batch_size,)
+        )
 
     def remask(self, tensor: int, x: Tensor, like: Tensor) -> Tensor:
         """Gives a new value of a tensor the sequence mask that `like` has."""
@@ -150,44 +148,40 @@ class Network:
         return self.calls(node) > 1
 
     @functools.cached_property
-    def _named(self) -> dict[str, list[Node]]:
-        """One node of each layer that a name, or the tail of a path, could mean."""
-        found: dict[str, dict[int, Node]] = {}
+    def _names(self) -> names.Names[Node]:
+        """The first call of each layer, by its path."""
+        first_calls: dict[tuple[str, int], Node] = {}
         sides = {tensor for node in self.nodes for tensor in node.sides}
         for node in self.nodes:
             if isinstance(node.layer, keras.Layer) and node.outputs[0] not in sides:
-                names = node.path.split("/")
-                for start in range(len(names)):
-                    tail = "/".join(names[start:])
-                    same = found.setdefault(tail, {})
-                    # Of a layer's pieces, the last has its output.
-                    if same.setdefault(id(node.layer), node).op is not node.op:
-                        same[id(node.layer)] = node
-        named = {tail: list(nodes.values()) for tail, nodes in found.items()}
-        # A whole path is never ambiguous: it is the only name that its layer has.
-        for tail, nodes in named.items():
-            named[tail] = [node for node in nodes if node.path == tail] or nodes
-        return named
+                key = node.path, id(node.layer)
+                # Of a layer's pieces, the last has its output.
+                if first_calls.setdefault(key, node).op is not node.op:
+                    first_calls[key] = node
+        paths = ((node.path, node) for node in first_calls.values())
+        return names.Names("layer", paths, identity=lambda node: id(node.layer))
 
     def name(self, node: Node) -> str:
         """The layer's own name, or its path where nesting makes that ambiguous."""
-        meant = self._named.get(node.op.name, [])
-        unique = len(meant) == 1 and meant[0].layer is node.layer
-        return node.op.name if unique else node.path
+        own = node.op.name
+        found = [] if self._names.is_ambiguous(own) else self._names.find(own)
+        return own if len(found) == 1 and found[0].layer is node.layer else node.path
 
     def find(self, name: str) -> Node:
         """The first call of the layer with this name or path."""
-        found = self._named.get(name, []) if isinstance(name, str) else []
+        found = self._names.find(name) if isinstance(name, str) else []
         if not found:
             layers = (n for n in self.nodes if isinstance(n.layer, keras.Layer))
             ranked = sorted(layers, key=lambda node: not hasattr(node.op, "kernel"))
             raise ValueError(checks.unknown("layer", name, map(self.name, ranked)))
         if len(found) > 1:
-            raise ValueError(
-                f"Several layers are named {name!r}. Name one of them by its path: "
-                f"{checks.listing(node.path for node in found)}."
-            )
+            raise ValueError(f"Several layers have the path {name!r}. Rename them.")
         return found[0]
+
+    def inside(self, name: str) -> list[Node]:
+        """The nodes in the nested models with this name or path."""
+        nested = (node for node in self.nodes if names.is_inside(node.path, name))
+        return [node for node in nested if node.op.name != name]
 
     def only_reader(self, node: Node) -> Node | None:
         """The one node that uses a node's output, if nothing else does."""

@@ -1,6 +1,7 @@
 """Which layers a list, a name or a token such as `midconv` stands for."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from unitprune.graph.groups.structure import Group, Structure
 
@@ -61,27 +62,29 @@ def free_groups(
     structure: Structure, exclude: str | Iterable[str] | None, inexact: bool = False
 ) -> list[Group]:
     """The groups that may lose units. `exclude` names layers, or nested models."""
-    network, spared = structure.network, ~structure.keep_all()
+    excluded = ~structure.keep_all()
     for name in [exclude] if isinstance(exclude, str) else exclude or ():
-        if "#" in name and name in structure.by_name:
-            spared[structure.by_name[name].ids] = True
-            continue
-        inside = [
-            n
-            for n in network.nodes
-            if f"/{name}/" in f"/{n.path}" and n.op.name != name
-        ]
-        for node in (
-            [n for n in inside if structure.facts[n].made]
-            if inside
-            else [network.find(name)]
-        ):
-            for ids in (structure.named_ids(node), *structure.facts[node].made):
-                spared[ids] = True
-    allowed = (
-        g
-        for g in structure.groups
-        if g.maskable or (inexact and not g.locked and structure.consumers[g])
-    )
-    groups = [group for group in allowed if not spared[group.ids].any()]
-    return [group for group in groups if group.width > 1]
+        for ids in _units_named(structure, name):
+            excluded[ids] = True
+    return [
+        group
+        for group in structure.groups
+        if group.maskable
+        or (inexact and not group.locked and structure.consumers[group])
+        if group.width > 1 and not excluded[group.ids].any()
+    ]
+
+
+def _units_named(structure: Structure, name: str) -> list[Any]:
+    """The ids of a group's units, a layer's, or those made in a nested model."""
+    if "#" in name and name in structure.by_name:
+        return [structure.by_name[name].ids]
+    if inside := structure.network.inside(name):
+        nodes = [node for node in inside if structure.facts[node].made]
+    else:
+        nodes = [structure.network.find(name)]
+    return [
+        ids
+        for node in nodes
+        for ids in (structure.named_ids(node), *structure.facts[node].made)
+    ]

@@ -11,7 +11,9 @@ import yaml
 
 from unitprune.utils import files
 
-MOST_BYTES, MOST_VALUES, MOST_DEPTH = 2**20, 200_000, 32
+MAX_BYTES = 2**20
+MAX_VALUES = 200_000
+MAX_DEPTH = 32
 _SUFFIXES = (".yaml", ".yml", ".md")
 _FENCE = re.compile(r"^(?:---|\+\+\+)[ \t]*$", re.MULTILINE)
 NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?$")
@@ -22,8 +24,8 @@ class RecipeError(ValueError):
     """A recipe that cannot be used. The message starts with the place."""
 
 
-class Placed(dict[Any, Any]):
-    """A mapping of a recipe.
+class LocatedDict(dict[Any, Any]):
+    """A mapping of a recipe, with the lines that error messages name.
 
     Attributes:
         source: The file.
@@ -59,8 +61,8 @@ class _Loader(yaml.CSafeLoader):
             return f"{_TAG}float"
         return tag if tag.endswith(("bool", "null", "merge")) else f"{_TAG}str"
 
-    def placed(self, node: yaml.Node, tag: str | None = None) -> Placed:
-        result = Placed(self.source, node.start_mark.line + 1, tag)
+    def located_dict(self, node: yaml.Node, tag: str | None = None) -> LocatedDict:
+        result = LocatedDict(self.source, node.start_mark.line + 1, tag)
         if isinstance(node, yaml.ScalarNode) and not node.value:
             return result
         if not isinstance(node, yaml.MappingNode):
@@ -68,7 +70,7 @@ class _Loader(yaml.CSafeLoader):
         written = {id(key) for key, _ in node.value}
         self.flatten_mapping(node)  # Merged keys come first, and may be overridden.
         seen = set()
-        declares = node is self.root or any(
+        holds_variables = node is self.root or any(
             lists_modifiers(k.value) for k, _ in node.value
         )
         for key_node, value in node.value:
@@ -83,16 +85,18 @@ class _Loader(yaml.CSafeLoader):
             if id(key_node) in written:
                 seen.add(key)
             result[key], result.lines[key] = self.construct_object(value, True), line
-            if declares and not tag and key in self.overrides:
+            if holds_variables and not tag and key in self.overrides:
                 result[key] = self.overrides[key]
                 if value.start_mark.index > key_node.start_mark.index:
                     self.constructed_objects[value] = result[key]  # For its aliases.
         return result
 
 
-_Loader.add_constructor(f"{_TAG}map", _Loader.placed)
+_Loader.add_constructor(f"{_TAG}map", _Loader.located_dict)
 _Loader.add_constructor(f"{_TAG}int", lambda _, node: int(node.value.replace("_", "")))
-_Loader.add_multi_constructor("!", lambda loader, tag, node: loader.placed(node, tag))
+_Loader.add_multi_constructor(
+    "!", lambda loader, tag, node: loader.located_dict(node, tag)
+)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -104,7 +108,7 @@ _Dumper.add_implicit_resolver(f"{_TAG}float", NUMBER, list("-+.0123456789"))
 
 def dump(fields: Mapping[str, Any]) -> str:
     """YAML text for plain data, in the order that it has."""
-    return yaml.dump(fields, Dumper=_Dumper, sort_keys=False, width=MOST_BYTES)
+    return yaml.dump(fields, Dumper=_Dumper, sort_keys=False, width=MAX_BYTES)
 
 
 def number_if_any(value: Any) -> Any:
@@ -123,18 +127,16 @@ def load(recipe: files.PathLike, overrides: Mapping[str, Any]) -> tuple[Any, str
     """Parses YAML text or a file. Returns its data, and what messages call it."""
     if not isinstance(recipe, str | os.PathLike):
         raise RecipeError(f"A recipe must be a path or YAML text, got {recipe!r}.")
-    if isinstance(recipe, str) and re.search(r"\n|: |^\s*(- *)?!", recipe):
-        is_text = "\n" in recipe or not os.path.isfile(recipe)
-    else:
-        is_text = False
+    is_yaml = isinstance(recipe, str) and re.search(r"\n|: |^\s*(- *)?!", recipe)
+    is_text = is_yaml and not os.path.isfile(recipe)
     source = "The recipe" if is_text else os.fspath(recipe)
     return parse(str(recipe) if is_text else _read(source), source, overrides), source
 
 
 def parse(text: str, source: str, overrides: Mapping[str, Any] | None = None) -> Any:
     """Parses YAML text within the limits on size."""
-    if len(text) > MOST_BYTES:
-        raise RecipeError(f"{source} is larger than the limit of {MOST_BYTES:,} bytes.")
+    if len(text) > MAX_BYTES:
+        raise RecipeError(f"{source} is larger than the limit of {MAX_BYTES:,} bytes.")
     try:
         _check_size(text, source)
         loader = _Loader(text)
@@ -163,12 +165,12 @@ def _read(source: str) -> str:
         )
     try:
         with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MOST_BYTES + 1)
+            text = file.read(MAX_BYTES + 1)
     except UnicodeDecodeError:
         raise RecipeError(f"{source} is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
         raise RecipeError(f"Cannot read {source}: {error.strerror}.") from None
-    if path.suffix.lower() != ".md" or len(text) > MOST_BYTES:
+    if path.suffix.lower() != ".md" or len(text) > MAX_BYTES:
         return text
     parts = _FENCE.split(text, maxsplit=2)
     if len(parts) < 3:
@@ -207,22 +209,21 @@ def _check_size(text: str, source: str) -> None:
             size, depth = 0, deepest - len(opened)
             anchors[str(anchor)] = count - start, depth
         elif isinstance(event, yaml.ScalarEvent):
-            size = weight(event.value)
+            size = value_count(event.value)
             anchors[str(anchor)] = size, 0
         count += size
         if opened:
             opened[-1][2] = max(opened[-1][2], len(opened) + depth)
-        if count > MOST_VALUES or len(opened) + depth > MOST_DEPTH:
+        if count > MAX_VALUES or len(opened) + depth > MAX_DEPTH:
             raise RecipeError(
                 f"{place}: with its aliases written out, the recipe passes the limit "
-                f"of {MOST_VALUES:,} values or {MOST_DEPTH} levels of nesting."
+                f"of {MAX_VALUES:,} values or {MAX_DEPTH} levels of nesting."
             )
 
 
-def weight(value: Any) -> int:
+def value_count(value: Any) -> int:
     """How many values something counts as. Long text counts as several."""
     if isinstance(value, dict | list):
-        return 1 + sum(
-            map(weight, value.values() if isinstance(value, dict) else value)
-        )
+        items = value.values() if isinstance(value, dict) else value
+        return 1 + sum(map(value_count, items))
     return 1 + len(value) // 100 if isinstance(value, str) else 1

@@ -11,11 +11,11 @@ from typing import Any
 import simpleeval
 
 from unitprune.recipes.format import document
-from unitprune.recipes.format.document import Placed, RecipeError
+from unitprune.recipes.format.document import LocatedDict, RecipeError
 from unitprune.utils import checks
 
 _EVAL = re.compile(r"\s*eval\s*\((.*)\)\s*", re.DOTALL | re.IGNORECASE)
-_MOST_CHARACTERS, _MOST_STEPS = 1000, 64
+_MAX_CHARACTERS, _MAX_CHAIN = 1000, 64
 _ALLOWED = "numbers, variables, + - * / // % ** and abs, float, int, min, max, round"
 _SYNTAX = (ast.Expr, ast.BinOp, ast.UnaryOp, ast.Call, ast.Name, ast.Constant)
 
@@ -58,38 +58,34 @@ class Variables:
         outer: For a stage, the recipe's variables.
     """
 
-    def __init__(
-        self,
-        mapping: Placed,
-        outer: "Variables | None" = None,
-    ) -> None:
+    def __init__(self, mapping: LocatedDict, outer: "Variables | None" = None) -> None:
         self._mapping, self._outer = mapping, outer
         self._values: dict[str, Any] = {}
-        self._waiting: list[str] = []
-        self._spent = 0
+        self._resolving: list[str] = []
+        self._values_written = 0
 
     def get(self, name: str, place: str) -> Any:
         """A variable's value. `place` is where it is used."""
         # A stage's `epochs: eval(epochs / 2)` means the recipe's.
-        is_own = name in self._mapping and name not in self._waiting[-1:]
+        is_own = name in self._mapping and name not in self._resolving[-1:]
         if self._outer and not is_own and name in self._outer._mapping:
             return self._outer.get(name, place)
         if name not in self._mapping:
             known = [*self._mapping, *(self._outer._mapping if self._outer else ())]
             names = (str(k) for k in known if not document.lists_modifiers(k))
             raise RecipeError(f"{place}: {checks.unknown('variable', name, names)}")
-        if name in self._waiting:
-            cycle = " -> ".join([*self._waiting[self._waiting.index(name) :], name])
+        if name in self._resolving:
+            cycle = " -> ".join([*self._resolving[self._resolving.index(name) :], name])
             raise RecipeError(f"{place}: the variables form a cycle: {cycle}.")
-        if len(self._waiting) > _MOST_STEPS:
+        if len(self._resolving) > _MAX_CHAIN:
             raise RecipeError(
-                f"{place}: a chain of variables passes the limit of {_MOST_STEPS}."
+                f"{place}: a chain of variables passes the limit of {_MAX_CHAIN}."
             )
         if name not in self._values:
-            self._waiting.append(name)
+            self._resolving.append(name)
             value = self._mapping[name]
             self._values[name] = self.resolve(value, self._mapping.place(name))
-            self._waiting.pop()
+            self._resolving.pop()
         return self._values[name]
 
     def resolve(self, value: Any, place: str) -> Any:
@@ -100,7 +96,7 @@ class Variables:
             result = copy.copy(value)
             result.clear()
             for key, each in value.items():
-                at = value.place(key) if isinstance(value, Placed) else place
+                at = value.place(key) if isinstance(value, LocatedDict) else place
                 result[self._key(key, at, result)] = self.resolve(each, at)
             return result
         found = _EVAL.fullmatch(value) if isinstance(value, str) else None
@@ -115,11 +111,11 @@ class Variables:
     def _evaluate(self, text: str, place: str) -> Any:
         if text.isidentifier():
             value = self.get(text, place)
-            self._spent += document.weight(value)
-            if self._spent > document.MOST_VALUES:
+            self._values_written += document.value_count(value)
+            if self._values_written > document.MAX_VALUES:
                 raise RecipeError(
                     f"{place}: with its variables written out, the recipe passes the "
-                    f"limit of {document.MOST_VALUES:,} values."
+                    f"limit of {document.MAX_VALUES:,} values."
                 )
             return value
         try:
@@ -148,7 +144,7 @@ class Variables:
                 raise TypeError
             return node.value
 
-        if len(text) > _MOST_CHARACTERS:
+        if len(text) > _MAX_CHARACTERS:
             raise OverflowError
         evaluator = simpleeval.SimpleEval(_OPERATORS, _FUNCTIONS, {})
         evaluator.nodes = {k: v for k, v in evaluator.nodes.items() if k in _SYNTAX}

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from unitprune.recipes.format import document
-from unitprune.recipes.format.document import Placed, RecipeError, lists_modifiers
+from unitprune.recipes.format.document import LocatedDict, RecipeError, lists_modifiers
 from unitprune.recipes.format.expressions import Variables
 from unitprune.utils import checks, files
 
@@ -17,13 +17,13 @@ _METADATA = "__metadata__"
 
 def read(
     recipe: files.PathLike, overrides: Overrides = None
-) -> dict[str, list[Placed]]:
+) -> dict[str, list[LocatedDict]]:
     """The tagged mappings of each stage. See `ScheduledModifierManager.from_yaml`."""
     given = _read_overrides(overrides)
     data, source = document.load(recipe, given)
-    if not isinstance(data, Placed) or data.tag:
-        bare, data = data, Placed(source, 1)
-        data["modifiers"] = bare if isinstance(bare, list | Placed) else None
+    if not isinstance(data, LocatedDict) or data.tag:
+        bare, data = data, LocatedDict(source, 1)
+        data["modifiers"] = bare if isinstance(bare, list | LocatedDict) else None
     _check_version(data)
     data.pop(_METADATA, None)
     stages = {key: data.pop(key) for key in list(data) if _is_stage(data[key])}
@@ -43,7 +43,7 @@ def read(
     return {name: each for name, each in found.items() if each}
 
 
-def _check_version(data: Placed) -> None:
+def _check_version(data: LocatedDict) -> None:
     version = str(data.get("version", 1))
     if re.match(r"([2-9]|\d\d)", version):
         raise RecipeError(
@@ -54,30 +54,32 @@ def _check_version(data: Placed) -> None:
 
 def _is_stage(value: Any) -> bool:
     return (
-        isinstance(value, Placed) and not value.tag and any(map(lists_modifiers, value))
+        isinstance(value, LocatedDict)
+        and not value.tag
+        and any(map(lists_modifiers, value))
     )
 
 
-def _tagged(value: Any) -> Iterator[Placed]:
-    if isinstance(value, Placed) and value.tag:
+def _tagged(value: Any) -> Iterator[LocatedDict]:
+    if isinstance(value, LocatedDict) and value.tag:
         yield value
     elif isinstance(value, dict | list):
         for each in value.values() if isinstance(value, dict) else value:
             yield from _tagged(each)
 
 
-def _modifiers(mapping: Placed, variables: Variables) -> list[Placed]:
+def _modifiers(mapping: LocatedDict, variables: Variables) -> list[LocatedDict]:
     found = []
     for key, value in mapping.items():
         place = mapping.place(key)
         if lists_modifiers(key):
-            for each in (
-                value if isinstance(value, list) else [value][: value is not None]
-            ):
-                if not isinstance(each, Placed) or not each.tag:
+            listed = value if isinstance(value, list) else [value]
+            for each in () if value is None else listed:
+                if not isinstance(each, LocatedDict) or not each.tag:
+                    where = each.place() if isinstance(each, LocatedDict) else place
                     raise RecipeError(
-                        f"{each.place() if isinstance(each, Placed) else place}: each "
-                        "modifier needs a tag, as in `- !EpochRangeModifier`."
+                        f"{where}: each modifier needs a tag, as in "
+                        "`- !EpochRangeModifier`."
                     )
                 found.append(variables.resolve(each, place))
         elif (stray := next(_tagged(value), None)) is not None:
@@ -103,7 +105,9 @@ def _read_overrides(given: Overrides) -> dict[str, Any]:
     return {name: document.number_if_any(value) for name, value in values.items()}
 
 
-def _require_declared(names: Iterable[str], scopes: list[Placed], source: str) -> None:
+def _require_declared(
+    names: Iterable[str], scopes: list[LocatedDict], source: str
+) -> None:
     declared = [str(k) for scope in scopes for k in scope if not lists_modifiers(k)]
     for name in names:
         if name not in declared:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Self
 import pydantic
 
 from unitprune.recipes.format import document, reading
-from unitprune.recipes.format.document import Placed, RecipeError
+from unitprune.recipes.format.document import LocatedDict, RecipeError
 from unitprune.recipes.runtime import selectors
 from unitprune.recipes.runtime.action import Action, Context
 from unitprune.recipes.runtime.schedules import Timing
@@ -46,7 +46,7 @@ class Modifier(pydantic.BaseModel):
 
     start_epoch: Epoch = -1.0
     end_epoch: Epoch = -1.0
-    _origin: Placed | None = None
+    _origin: LocatedDict | None = None
 
     def __init__(self, /, **fields: Any) -> None:
         fields.pop("log_types", None)
@@ -144,7 +144,7 @@ class Modifier(pydantic.BaseModel):
         return Timing.in_epochs(self.start_epoch, every, self.end_epoch, steps)
 
 
-def build(fields: Placed) -> Modifier:
+def build(fields: LocatedDict) -> Modifier:
     """The modifier that a tagged mapping describes."""
     name = str(fields.tag).lower()
     kind = _CLASSES.get(_OLD_TAGS.get(name, name))

@@ -12,6 +12,7 @@ from unitprune.recipes.modifiers.base import Epoch, Modifier
 from unitprune.recipes.runtime.action import Action, Context
 
 _DEFAULT_FOLDER = "sparse_logs"
+# A parameter counts as pruned if its share of zeros lies between these.
 _LEAST_PRUNED, _MOST_PRUNED = 0.05, 1 - 1e-9
 # The bits of the weights and of the input activations. None: those stay float.
 _BITS = {"int8": (8, 8), "int4": (4, 8), "float8": (8, 8), "ternary": (2, None)}
@@ -71,9 +72,8 @@ def report(context: Context) -> dict[str, Any]:
     seen: collections.Counter[str] = collections.Counter()
     for layer in operations:
         kind = type(layer).__name__
-        prefix = (
-            f"SparsificationQuantization/{kind}{f'_{seen[kind]}' if seen[kind] else ''}"
-        )
+        number = f"_{seen[kind]}" if seen[kind] else ""
+        prefix = f"SparsificationQuantization/{kind}{number}"
         seen[kind] += 1
         values[f"{prefix}/enabled"] = bool(layer.quantization_mode)
         values.update({f"{prefix}/{tag}": x for tag, x in _precision(layer).items()})
@@ -84,9 +84,8 @@ def _precision(layer: keras.Layer) -> dict[str, int | None]:
     if not layer.weights:
         return {"precision": None}
     if not layer.quantization_mode:
-        return {
-            "precision.weights/num_bits": 8 * np.dtype(layer.weights[0].dtype).itemsize
-        }
+        bits = 8 * np.dtype(layer.weights[0].dtype).itemsize
+        return {"precision.weights/num_bits": bits}
     # The other modes quantise only the weights, and their policy says how far.
     weights, inputs = _BITS.get(
         layer.quantization_mode, (getattr(layer.dtype_policy, "weight_bits", 0), None)

@@ -67,7 +67,7 @@ class _Rate(Modifier):
 
 
 def _optimizers(model: keras.Model) -> list[keras.Optimizer]:
-    """The optimizers that update a model. A `MultiOptimizer` knows its once built."""
+    """The optimizers that update a model. A `MultiOptimizer` is built first."""
     if optimizer_slots.is_multiple(model.optimizer) and not model.optimizer.built:
         with backend.scope(model):
             model.optimizer.build(model.trainable_weights)
@@ -82,17 +82,19 @@ def _setter(
     assign: Callable[[float], None],
 ) -> Action:
     """Assigns a value at each update, and logs it when it changes or if asked to."""
-    constant, logged = getattr(modifier, "constant_logging", False), list[float]()
+    always_logs = getattr(modifier, "constant_logging", False)
+    previous: float | None = None
 
     def update(step: int) -> None:
+        nonlocal previous
         new = value(step)
-        if not (modifier.acts_once and logged):
+        if previous is None or not modifier.acts_once:
             assign(new)
-        if constant or logged != [new]:
+        if always_logs or new != previous:
             context.log.write(step, {tag: new})
-        logged[:] = [new]
+        previous = new
 
-    every = None if modifier.acts_once and not constant else -1
+    every = None if modifier.acts_once and not always_logs else -1
     return Action(modifier._timing(context, every), update)
 
 

@@ -1,6 +1,5 @@
 """Runs actions on schedule, under `Model.fit` and under our own loop."""
 
-import io
 import logging
 import warnings
 from collections.abc import Mapping, Sequence
@@ -15,7 +14,7 @@ from unitprune.recipes.runtime import state as states
 from unitprune.recipes.runtime.action import Action, Context
 from unitprune.recipes.runtime.sparsifier import Pruning
 from unitprune.training.hooks import Hook, Logs
-from unitprune.utils import checks, files
+from unitprune.utils import checks, files, storage
 
 _log = logging.getLogger(__name__)
 
@@ -66,7 +65,7 @@ class ScheduledCallback(Hook):
             self.set_model(model)
             self.context, self.actions = self._bind(model)
             if self._after_steps:
-                self._fire(0)
+                self._update(0)
         optimizer = model.optimizer if model.compiled else None
         known = self._optimizer is None or self._optimizer is optimizer
         if self.actions and not (known and self.context.model is model):
@@ -76,28 +75,24 @@ class ScheduledCallback(Hook):
             )
         if self.actions and optimizer is not None and self._optimizer is None:
             self._optimizer = optimizer
-            if any(isinstance(action, Pruning) for action in self.actions):
+            if self._prunes:
                 masks.guard(optimizer)
                 masks.enforce(model, masks.masks(model))
                 model.make_train_function(force=True)
 
     def shrink(self) -> keras.Model:
         """A new, narrower model without the units that `filter` masks hold at zero."""
-        return analysis.remove_masked(self.model, self._ready().data)
+        return analysis.remove_masked(self.model, self._context().data)
 
     def state_dict(self) -> states.State:
         """The weights and masks (`model`), `optimizer` and schedule (`sparsity`)."""
-        return {**states.of_model(self._ready().model), "sparsity": self._schedule()}
+        return {**states.of_model(self._context().model), "sparsity": self._schedule()}
 
     def load_state_dict(self, state: states.State, source: str = "The state") -> None:
         """Takes back what `state_dict` gave, to go on from there."""
-        model = self._ready().model
-        if (
-            "model" in state
-            and self._strict
-            and self._prunes
-            and not states.has_masks(state)
-        ):
+        model = self._context().model
+        needs_masks = "model" in state and self._strict and self._prunes
+        if needs_masks and not states.has_masks(state):
             raise RuntimeError(
                 f"{source} has no masks, so training would go on with others than it "
                 "had. To start from dense weights, pass "
@@ -118,7 +113,7 @@ class ScheduledCallback(Hook):
 
     def save(self, path: files.PathLike) -> None:
         """Writes `state_dict` to one .npz file, atomically."""
-        files.write(path, states.to_bytes(self.state_dict()))
+        storage.save_state(path, self.state_dict())
 
     def load(self, path: files.PathLike, model: keras.Model | None = None) -> int:
         """Restores what `save` wrote. Returns the `initial_epoch` for `fit`.
@@ -127,7 +122,9 @@ class ScheduledCallback(Hook):
             path: The file.
             model: The compiled model, unless the callback is set up already.
         """
-        state = states.read(path, str(path))
+        stored = storage.load_state(path)
+        sections = {name: storage.section(stored, name) for name in states.SECTIONS}
+        state = {name: arrays for name, arrays in sections.items() if arrays}
         steps = int(state.get("sparsity", {}).get("steps_per_epoch", 0))
         self._steps_per_epoch = self._steps_per_epoch or steps or None
         if model is not None:
@@ -136,12 +133,12 @@ class ScheduledCallback(Hook):
         return self.steps_done // steps if steps else 0
 
     def get_state(self) -> dict[str, Any]:
-        self._ready().log.flush()
-        return {"sparsity": states.to_bytes({"sparsity": self._schedule()})}
+        self._context().log.flush()
+        return {"sparsity": storage.state_bytes({"sparsity": self._schedule()})}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        stored = states.read(io.BytesIO(state["sparsity"]), "The checkpoint")
-        self._set_schedule(stored["sparsity"])
+        stored = storage.load_state(state["sparsity"], "The checkpoint")
+        self._set_schedule(storage.section(stored, "sparsity"))
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self.setup(self.model)
@@ -157,7 +154,7 @@ class ScheduledCallback(Hook):
         self._first_step = self.steps_done
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        self._fire(self.steps_done)
+        self._update(self.steps_done)
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         done = batch + 1
@@ -166,7 +163,7 @@ class ScheduledCallback(Hook):
         self.steps_done = self.step(done)
         for action in self.actions:
             action.after_step()
-        self._fire(self.steps_done, only_ends=not self._after_steps)
+        self._update(self.steps_done, only_ends=not self._after_steps)
 
     def on_train_end(self, logs: Logs = None) -> None:
         given = self._conclude(())
@@ -183,7 +180,7 @@ class ScheduledCallback(Hook):
     def _prunes(self) -> bool:
         return any(isinstance(action, Pruning) for action in self.actions)
 
-    def _ready(self) -> Context:
+    def _context(self) -> Context:
         if self.context is None:
             raise ValueError(
                 "The callback has no model yet. Call `setup(model)` first."
@@ -191,43 +188,42 @@ class ScheduledCallback(Hook):
         return self.context
 
     def _conclude(self, given: Sequence[str]) -> list[str]:
+        """Ends the actions, and gives their warnings that are not `given` yet."""
         messages = list(filter(None, (action.conclude() for action in self.actions)))
-        self._ready().log.flush()
+        self._context().log.flush()
         for message in messages:
             if message not in given:
                 warnings.warn(message, stacklevel=2)
         return messages
 
     def _due(self, step: int) -> list[tuple[int, Action]]:
-        """The actions that owe an update, in the order in which they came due."""
-        latest = ((action.timing.latest(step), action) for action in self.actions)
-        due = [
-            (at, action)
-            for at, action in latest
-            if at is not None and at != action.done
-        ]
+        """The actions with an update to make, each after the step when it was due."""
+        due = []
+        for action in self.actions:
+            due_step = action.timing.latest(step)
+            if due_step is not None and due_step != action.done:
+                due.append((due_step, action))
         return sorted(due, key=lambda pair: pair[0])
 
-    def _fire(self, step: int, only_ends: bool = False) -> None:
-        for at, action in self._due(step):
+    def _update(self, step: int, only_ends: bool = False) -> None:
+        for due_step, action in self._due(step):
             if not only_ends or (action.early and action.timing.is_over(step)):
                 action.update(step)
-                action.done = at
+                action.done = due_step
 
     def _skip_to(self, step: int) -> None:
         """Repeats each last update before a step, which finds the masks again."""
         self.steps_done = step
-        for at, action in self._due(step - 1):
+        for due_step, action in self._due(step - 1):
             if isinstance(action, Pruning) or not action.lasting:
-                action.update(at)
-            action.done = at
+                action.update(due_step)
+            action.done = due_step
 
     def _schedule(self) -> dict[str, np.ndarray]:
+        steps_per_epoch = self._context().steps_per_epoch or self._epoch_steps or 0
         state = {
             "step": np.array(self.steps_done),
-            "steps_per_epoch": np.array(
-                self._ready().steps_per_epoch or self._epoch_steps or 0
-            ),
+            "steps_per_epoch": np.array(steps_per_epoch),
             "done": np.array([-1 if a.done is None else a.done for a in self.actions]),
         }
         for index, action in enumerate(self.actions):
@@ -247,9 +243,7 @@ class ScheduledCallback(Hook):
 
     def _set_schedule(self, state: Mapping[str, np.ndarray]) -> None:
         self.steps_done = int(state["step"])
-        for index, (action, done) in enumerate(
-            zip(self.actions, state["done"], strict=True)
-        ):
+        for index, action in enumerate(self.actions):
+            done = state["done"][index]
             action.done = int(done) if action.lasting and done >= 0 else None
-            own = (key for key in state if key.startswith(f"{index}/"))
-            action.set_state({key.partition("/")[2]: state[key] for key in own})
+            action.set_state(storage.section(state, index))

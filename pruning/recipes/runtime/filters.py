@@ -16,7 +16,7 @@ from unitprune.recipes.runtime.targets import Target
 _FILTER = Pattern("filter")
 
 
-class _Making(NamedTuple):
+class _Production(NamedTuple):
     """A kernel makes the units of a group, in one call of its layer."""
 
     parameter: Parameter
@@ -27,7 +27,7 @@ class _Making(NamedTuple):
 
 def producers(structure: Structure, among: Sequence[Parameter]) -> list[Parameter]:
     """The kernels that make units which can be removed, whatever their layer."""
-    return [x.parameter for x in _makings(structure, among) if x.group.maskable]
+    return [x.parameter for x in _productions(structure, among) if x.group.maskable]
 
 
 def filter_targets(
@@ -51,41 +51,46 @@ def _targets(
     chosen: Mapping[Parameter, float],
     named: Collection[Parameter],
 ) -> list[Target]:
-    makings, exposed = list(_makings(structure, chosen)), _exposed(structure)
-    whole: dict[Group, dict[Parameter, Blocks]] = collections.defaultdict(dict)
+    productions, at_ends = (
+        list(_productions(structure, chosen)),
+        _inputs_and_outputs(structure),
+    )
+    removable: dict[Group, dict[Parameter, Blocks]] = collections.defaultdict(dict)
     zeroed: dict[object, dict[Parameter, Blocks]] = collections.defaultdict(dict)
-    for parameter, group, node, slices in makings:
+    for parameter, group, node, slices in productions:
         if group.maskable:
-            whole[group][parameter] = slices
-        elif parameter in named or not exposed[group.ids].all():
+            removable[group][parameter] = slices
+        elif parameter in named or not at_ends[group.ids].all():
             zeroed[group, node][parameter] = slices
     # Coupled layers lose the same units, so the highest sparsity among them counts.
     found = [
         Target(blocks, _FILTER, max(chosen[p] for p in blocks), [group])
-        for group, blocks in whole.items()
+        for group, blocks in removable.items()
     ]
     loose = [
         Target(blocks, _FILTER, max(chosen[p] for p in blocks), loose=list(blocks))
         for blocks in zeroed.values()
     ]
     masked = ~structure.keep_all()
-    for group in whole:
+    for group in removable:
         masked[group.ids] = True
     # A layer's other kernels, such as a separable convolution's first, go with it.
-    layers = {each.node.layer for each in makings}
-    served = {id(w) for x in layers for w in x.weights if w.name != "bias"}
+    layers = {each.node.layer for each in productions}
+    in_producers = {id(w) for x in layers for w in x.weights if w.name != "bias"}
     for parameter, final in chosen.items():
         weight = structure.weights.get(id(parameter.variable))
         ids = weight.carrier if weight else None
-        spared = masked if parameter in named else masked | exposed
-        covered = ids is not None and spared[ids].all()
-        if not covered and id(parameter.variable) not in served:
+        exempt = masked if parameter in named else masked | at_ends
+        covered = ids is not None and exempt[ids].all()
+        if not covered and id(parameter.variable) not in in_producers:
             loose += targets.loose_targets({parameter: final}, _FILTER)
     places = {parameter: place for place, parameter in enumerate(chosen)}
     return found + sorted(loose, key=lambda target: places[target.parameters[0]])
 
 
-def _makings(structure: Structure, among: Collection[Parameter]) -> Iterator[_Making]:
+def _productions(
+    structure: Structure, among: Collection[Parameter]
+) -> Iterator[_Production]:
     """Each of these parameters, with each group whose units it makes."""
     made = collections.defaultdict(list)
     for group in structure.groups:
@@ -107,14 +112,14 @@ def _makings(structure: Structure, among: Collection[Parameter]) -> Iterator[_Ma
             ids = np.asarray(axes[axis])
             units = np.where(group.holds(ids), ids - group.start, group.width)
             slices = UnitSlices(shape, axis, units, group.width)
-            yield _Making(parameter, group, nodes[key], slices)
+            yield _Production(parameter, group, nodes[key], slices)
 
 
-def _exposed(structure: Structure) -> Keep:
+def _inputs_and_outputs(structure: Structure) -> Keep:
     """True for the model's outputs, and for channels that no layer makes."""
-    exposed = structure.keep_all()
+    at_ends = structure.keep_all()
     for group in structure.groups:
-        exposed[group.ids] = False
+        at_ends[group.ids] = False
     for tensor in set(structure.network.outputs) & set(structure.units):
-        exposed[structure.units[tensor].ids] = True
-    return exposed
+        at_ends[structure.units[tensor].ids] = True
+    return at_ends

@@ -39,9 +39,8 @@ def lowest(scores: np.ndarray, count: int) -> np.ndarray:
         return np.zeros(len(scores), bool)
     threshold = np.partition(scores, count - 1)[count - 1]
     chosen = scores < threshold
-    chosen[np.flatnonzero(scores == threshold)[: count - np.count_nonzero(chosen)]] = (
-        True
-    )
+    ties = np.flatnonzero(scores == threshold)
+    chosen[ties[: count - np.count_nonzero(chosen)]] = True
     return chosen
 
 
@@ -142,8 +141,8 @@ class _Tiles:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Runs:
-    """Single weights, in an order that puts an output's inputs side by side."""
+class _SingleWeights:
+    """For N:M masks, in an order that puts an output's inputs side by side."""
 
     layout: Layout
 
@@ -162,11 +161,7 @@ class _Runs:
 
 @dataclasses.dataclass(frozen=True)
 class Pattern:
-    """A mask type.
-
-    Attributes:
-        mask_type: As `read_mask_type` gives it.
-    """
+    """A mask type, as `read_mask_type` gives it."""
 
     mask_type: Any
 
@@ -205,15 +200,12 @@ class Pattern:
         _, inputs, outputs = layout.sizes
         if self.n_of_m:
             if math.prod(layout.sizes) % self.n_of_m[1] == 0:
-                return _Runs(layout)
+                return _SingleWeights(layout)
         elif isinstance(self.mask_type, list):
-            across, down = self.mask_type
-            across, down = (
-                outputs if across < 0 else across,
-                inputs if down < 0 else down,
-            )
-            if inputs % down == outputs % across == 0:
-                return _Tiles(layout, down, across)
+            tile_outputs = outputs if self.mask_type[0] < 0 else self.mask_type[0]
+            tile_inputs = inputs if self.mask_type[1] < 0 else self.mask_type[1]
+            if inputs % tile_inputs == outputs % tile_outputs == 0:
+                return _Tiles(layout, tile_inputs, tile_outputs)
         else:
             return _Tiles(layout, 1 if self.mask_type == "unstructured" else 4, 1)
         raise ValueError(

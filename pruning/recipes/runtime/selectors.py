@@ -12,6 +12,7 @@ import regex
 
 from unitprune.backend import sublayers
 from unitprune.utils import checks
+from unitprune.utils.names import Names
 
 ALL, ALL_PRUNABLE = "__ALL__", "__ALL_PRUNABLE__"
 _REGEX = "re:"
@@ -63,7 +64,7 @@ class Parameter:
     @property
     def aliases(self) -> set[str]:
         """Its whole names, and those of the stock layers that it is a part of."""
-        names = {self.path, *self.dotted()}
+        names = {self.name, self.path, *self.dotted()}
         for depth, layer in enumerate(self.layers, start=1):
             stock = sublayers.is_stock(sublayers.stock_class(layer))
             if stock and not isinstance(layer, keras.Model):
@@ -121,9 +122,16 @@ def select(
     among: Sequence[Parameter], params: str | Sequence[str], strict: bool = True
 ) -> list[Parameter]:
     """The parameters that `params` means. If `strict`, each entry must match some."""
+    paths = ((name, p) for p in among for name in p.aliases)
+    by_name = Names("parameter", paths, separators="./")
     chosen: set[Parameter] = set()
     for entry in entries(params):
-        matches = _matches(among, entry)
+        if is_name(entry):
+            matches = by_name.find(entry)
+        elif pattern := compiled(entry):
+            matches = _by_pattern(among, pattern)
+        else:
+            matches = [p for p in among if p.prunable or entry.upper() == ALL]
         if strict and not matches:
             names = [p.path for p in sorted(among, key=lambda p: not p.prunable)]
             raise ValueError(
@@ -134,28 +142,6 @@ def select(
             )
         chosen.update(matches)
     return [parameter for parameter in among if parameter in chosen]
-
-
-def _matches(among: Sequence[Parameter], entry: str) -> list[Parameter]:
-    if is_name(entry):
-        return _by_name(among, entry)
-    if pattern := compiled(entry):
-        return _by_pattern(among, pattern)
-    return [p for p in among if p.prunable or entry.upper() == ALL]
-
-
-def _by_name(among: Sequence[Parameter], entry: str) -> list[Parameter]:
-    """Those with this whole name. Failing that, it may be the end of one name."""
-    if whole := [p for p in among if entry == p.name or entry in p.aliases]:
-        return whole
-    ends = f".{entry}", f"/{entry}"
-    meant = {name for p in among for name in p.aliases if name.endswith(ends)}
-    if len(meant) > 1:
-        raise ValueError(
-            f"the selector {entry!r} could mean {checks.listing(sorted(meant))}. Give "
-            "the whole name of each that you want."
-        )
-    return [p for p in among if meant & p.aliases]
 
 
 def _by_pattern(

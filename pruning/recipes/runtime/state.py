@@ -1,4 +1,4 @@
-"""A training state as named arrays, and its .npz file. Nothing in it is pickled."""
+"""A model's weights, masks and optimizer as named arrays, and back."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,11 +10,10 @@ from unitprune import backend
 from unitprune.methods import masks
 from unitprune.recipes.runtime import selectors
 from unitprune.recipes.runtime.sparsifier import Sparsifier
-from unitprune.utils import files
 
-# The sections `model`, `optimizer` and `sparsity`, each with its arrays by name.
+# Some of the `SECTIONS`, each with its arrays by name.
 State = Mapping[str, Mapping[str, np.ndarray]]
-_VERSION = 1
+SECTIONS = ("model", "optimizer", "sparsity")
 _MASK = "_mask"
 
 
@@ -94,22 +93,3 @@ def restore_masks(sparsifier: Sparsifier, model: keras.Model, state: State) -> N
         known = None if mask is None else blocks.scores(mask.astype(float)) == 0
         chosen.append(target.gone if known is None else known)
     sparsifier.assign(chosen)
-
-
-def to_bytes(state: State) -> bytes:
-    """The content of a state's file."""
-    arrays = {
-        f"{section}/{name}": x.astype(np.float32) if x.dtype.kind == "V" else x
-        for section, named in state.items()
-        for name, x in named.items()
-    }
-    return files.to_npz(arrays, _VERSION)
-
-
-def read(file: Any, source: str) -> dict[str, dict[str, np.ndarray]]:
-    """Reads what `to_bytes` gave, from a path or an open file."""
-    state: dict[str, dict[str, np.ndarray]] = {}
-    for key, x in files.from_npz(file, _VERSION, source).items():
-        section, _, name = key.partition("/")
-        state.setdefault(section, {})[name] = x
-    return state

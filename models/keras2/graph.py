@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from unitprune.models.keras2_masks import Masks
+from unitprune.models.keras2.masks import Masks
 
 Config = dict[str, Any]
 

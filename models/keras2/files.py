@@ -18,7 +18,7 @@ import tensorflow as tf
 from google.protobuf import empty_pb2, unknown_fields
 from tensorflow.core.protobuf import saved_model_pb2, trackable_object_graph_pb2
 
-from unitprune.models.keras2_config import Builder, Config, keras_3_name, parse
+from unitprune.models.keras2.config import Builder, Config, keras_3_name, parse
 from unitprune.utils import files
 
 # Fields of Keras 2's message SavedObject, whose definition is not installed.
@@ -68,11 +68,8 @@ def load_archive(path: pathlib.Path) -> keras.Model:
     with h5py.File(content) as file:
         names: list[str] = []
         file.visit(names.append)
-        # Windows wrote backslashes, and Keras 2.12 had another name for the layers.
         stored = {
-            name.replace("\\", "/").replace(
-                "_layer_checkpoint_dependencies", "layers"
-            ): (_array(file, name))
+            _usual_path(name): _array(file, name)
             for name in names
             if isinstance(file[name], h5py.Dataset)
         }
@@ -80,6 +77,11 @@ def load_archive(path: pathlib.Path) -> keras.Model:
     if count != len(model.weights):
         raise ValueError(f"It has {count} of the model's {len(model.weights)} weights.")
     return _finished(model, builder)
+
+
+def _usual_path(name: str) -> str:
+    """Windows wrote backslashes, and Keras 2.12 had another name for the layers."""
+    return name.replace("\\", "/").replace("_layer_checkpoint_dependencies", "layers")
 
 
 def _load_owner(

@@ -7,9 +7,9 @@ from typing import Any
 
 import keras
 
-from unitprune.models import keras2_ops
-from unitprune.models.keras2_graph import MODELS, Config, Graph, unwrapped
-from unitprune.models.keras2_masks import Masks
+from unitprune.models.keras2 import ops
+from unitprune.models.keras2.graph import MODELS, Config, Graph, unwrapped
+from unitprune.models.keras2.masks import Masks
 
 _KERNEL = ("kernel_initializer", "kernel_regularizer", "kernel_constraint")
 _RECURRENT = ("RNN", "SimpleRNN", "GRU", "LSTM", *(f"ConvLSTM{n}D" for n in "123"))
@@ -104,8 +104,8 @@ class Builder:
             return self._sequential(entry)
         if kind in MODELS:
             return self._functional(entry["config"])
-        if kind in keras2_ops.LAYERS:
-            return keras2_ops.operation(entry["config"])
+        if kind in ops.LAYERS:
+            return ops.operation(entry["config"])
         config = _translated(entry)
         if kind in registered():
             with keras.saving.custom_object_scope(registered()):
@@ -168,10 +168,9 @@ def _reserve(names: Iterable[str]) -> None:
     """Keeps Keras from naming an operation, such as `add_1`, like a stored layer."""
     for name in names:
         stem, number = re.findall(r"(?s)^(.*?)(?:_(\d{1,4}))?$", name)[0]
-        while hasattr(keras.ops, stem) and keras.backend.get_uid(stem) <= int(
-            number or 0
-        ):
-            pass
+        last_taken = int(number or 0)
+        while hasattr(keras.ops, stem) and keras.backend.get_uid(stem) <= last_taken:
+            pass  # Each call advances Keras's counter.
 
 
 def keras_3_name(name: str) -> str:
@@ -187,13 +186,12 @@ def _first_input(entry: Config) -> Config | None:
     if shape := config.get("batch_input_shape") or config.get("batch_shape"):
         name = config.get("name") if entry["class_name"] == "InputLayer" else None
         return {"batch_shape": shape, "dtype": config.get("dtype"), "name": name}
-    inner = _first_input(config["layers"][0]) if entry["class_name"] in MODELS else None
-    built = config.get("build_input_shape") or entry.get("build_config", {}).get(
-        "input_shape"
-    )
-    return inner or (
-        {"batch_shape": built} if built and entry["class_name"] in MODELS else None
-    )
+    if entry["class_name"] not in MODELS:
+        return None
+    build_config = entry.get("build_config", {})
+    shape = config.get("build_input_shape") or build_config.get("input_shape")
+    built = {"batch_shape": shape} if shape else None
+    return _first_input(config["layers"][0]) or built
 
 
 def _input(config: Config) -> keras.KerasTensor:
@@ -205,9 +203,8 @@ def _input(config: Config) -> keras.KerasTensor:
 
 
 def _policy(dtype: Any) -> keras.DTypePolicy:
-    return keras.DTypePolicy(
-        dtype["config"]["name"] if isinstance(dtype, dict) else dtype
-    )
+    name = dtype["config"]["name"] if isinstance(dtype, dict) else dtype
+    return keras.DTypePolicy(name)
 
 
 def _translated(entry: Config) -> Config:

@@ -8,6 +8,9 @@ import numpy as np
 from keras import ops
 
 LAYERS = ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer")
+# Operations that have the same name and arguments in `keras.ops`.
+_MATHS = ("abs", "exp", "log", "negative", "rsqrt", "sqrt", "square")
+_ACTIVATIONS = ("relu", "relu6", "sigmoid", "silu", "softplus", "tanh")
 
 
 def _binary(op: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -48,14 +51,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "maximum": _binary(ops.maximum),
     "minimum": _binary(ops.minimum),
     "pow": _binary(ops.power),
-    **{
-        name: getattr(ops, name)
-        for name in ("abs", "exp", "log", "negative", "rsqrt", "sqrt", "square")
-    },
-    **{
-        name: getattr(ops, name)
-        for name in ("relu", "relu6", "sigmoid", "silu", "softplus", "tanh")
-    },
+    **{name: getattr(ops, name) for name in (*_MATHS, *_ACTIVATIONS)},
     **{
         f"reduce_{name}": _reduction(getattr(ops, name))
         for name in ("max", "mean", "min", "sum")

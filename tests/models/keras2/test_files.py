@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
-from tests.models.keras2 import (
+from tests.models.keras2.writers import (
     functional,
     given,
     layer,
