@@ -21,7 +21,7 @@ from unitprune.graph.surgery.plan import Plan
 from unitprune.graph.tracing import tracer
 from unitprune.methods import masks
 from unitprune.models import model_files
-from unitprune.utils import files
+from unitprune.utils import files, storage
 
 RECORD = "run.json"
 INITIAL = "initial.keras"
@@ -29,11 +29,9 @@ MODEL = "model.keras"
 PLAN = "plan.json"
 RESULTS = "results.json"
 
-_VERSION = 1
 
-
-@dataclasses.dataclass(frozen=True)
-class RunRecord:
+@dataclasses.dataclass
+class RunRecord(storage.Record):
     """The content of `run.json`.
 
     Attributes:
@@ -43,33 +41,21 @@ class RunRecord:
         settings: All that the weights depend on. A resumed run must repeat it.
     """
 
+    FILE_NAME = RECORD
     command: str
     model_name: str
     dataset: DatasetInfo
     settings: Mapping[str, Any]
 
-    def to_json(self) -> str:
-        """The text of the file."""
-        return files.to_json(dataclasses.asdict(self), _VERSION)
-
     @classmethod
     def load(cls, folder: pathlib.Path) -> "RunRecord":
-        """Reads a folder's record."""
-        path, keys = folder / RECORD, [field.name for field in dataclasses.fields(cls)]
-        if not path.is_file():
-            raise FileNotFoundError(
-                f"{folder} has no {RECORD}, so it is not a run folder. Give a folder "
-                "that `unitprune train` wrote, or a .keras file."
-            )
-        content = files.from_json(path.read_bytes(), _VERSION, keys, path)
-        try:
-            listed = {
-                k: tuple(v) for k, v in content["dataset"].items() if type(v) is list
-            }
-            content["dataset"] = DatasetInfo(**{**content["dataset"], **listed})
-        except (AttributeError, TypeError) as error:
-            raise ValueError(f"{path} is damaged: {error}.") from None
-        return cls(**{key: content[key] for key in keys})
+        """Reads the record of what must be a run folder."""
+        if record := cls.find(folder):
+            return record
+        raise FileNotFoundError(
+            f"{folder} has no {RECORD}, so it is not a run folder. Give a folder "
+            "that `unitprune train` wrote, or a .keras file."
+        )
 
 
 def identity(folder: pathlib.Path) -> str:
@@ -85,28 +71,21 @@ def identity(folder: pathlib.Path) -> str:
 def newest_checkpoint(folder: pathlib.Path) -> pathlib.Path | None:
     """The last checkpoint that was saved whole, or None."""
     state = tf.train.get_checkpoint_state(str(folder))
-    return (
-        None
-        if state is None
-        else folder / pathlib.Path(state.model_checkpoint_path).name
-    )
+    return state and folder / pathlib.Path(state.model_checkpoint_path).name
 
 
 def find_checkpoint(path: pathlib.Path) -> pathlib.Path:
     """The checkpoint that a path means: a finished run's last, or the one named."""
     if path.is_dir():
         found = newest_checkpoint(path)
-        if found is not None and not _is_final(found):
+        if found is not None and not is_final(found):
             raise ValueError(
                 f"The run in {path} has not finished. Run its command again to finish "
                 f"it, or name a checkpoint, such as {found}, to use it as it is."
             )
     else:
-        prefix = (
-            path.with_suffix("")
-            if path.suffix.startswith((".index", ".data"))
-            else path
-        )
+        is_part = path.suffix.startswith((".index", ".data"))
+        prefix = path.with_suffix("") if is_part else path
         found = prefix if pathlib.Path(f"{prefix}.index").is_file() else None
     if found is None:
         final = f", such as {path / MODEL}" if (path / MODEL).is_file() else ""
@@ -117,7 +96,7 @@ def find_checkpoint(path: pathlib.Path) -> pathlib.Path:
     return found
 
 
-def _is_final(checkpoint: pathlib.Path) -> bool:
+def is_final(checkpoint: pathlib.Path) -> bool:
     """Whether the run ended there. One that was lengthened keeps its older results."""
     results = checkpoint.parent / RESULTS
     if not results.is_file() or not (checkpoint.parent / MODEL).is_file():

@@ -1,9 +1,8 @@
-"""An episode's thinned model on the disk: its plan and its narrow weights."""
+"""An episode's narrow model on the disk: its plan and its narrow weights."""
 
 import pathlib
 
 import keras
-import numpy as np
 
 from unitprune.amc.env import AmcEnv
 from unitprune.graph.groups import discovery
@@ -11,37 +10,30 @@ from unitprune.graph.surgery import planning, rebuild
 from unitprune.graph.surgery.plan import Plan
 from unitprune.graph.tracing import tracer
 from unitprune.models import model_files, run_folder
-from unitprune.utils import files
+from unitprune.utils import files, storage
 
 SUFFIX = ".npz"
-_VERSION = 1
 
 
 def save_checkpoint(env: AmcEnv, path: pathlib.Path) -> None:
     """Saves the episode's model, without building it."""
-    network = env.workbench.structure.network
-    weights = {f"weight/{i}": x for i, x in enumerate(env.workbench.narrow_weights())}
-    shapes = {
-        f"input/{i}": np.array(network.specs[t].shape[1:])
-        for i, t in enumerate(network.inputs)
+    network = env.masked_model.structure.network
+    state = {
+        "plan": env.plan.to_json(),
+        "input": [network.specs[tensor].shape[1:] for tensor in network.inputs],
+        "weight": env.masked_model.narrow_weights(),
     }
-    arrays = {"plan": np.array(env.plan.to_json()), **shapes, **weights}
-    files.write(path, files.to_npz(arrays, _VERSION))
+    storage.save_state(path, state)
 
 
 def load_checkpoint(path: files.PathLike) -> tuple[keras.Model, Plan]:
     """The narrow model and the plan of an episode, from a search's folder."""
     path = pathlib.Path(path).expanduser().with_suffix(SUFFIX)
-    arrays = files.from_npz(path, _VERSION, path)
+    arrays = storage.load_state(path)
     plan = Plan.from_json(str(arrays.get("plan")), f"The plan in {path}")
-    shapes, weights = (
-        [x for name, x in arrays.items() if name.startswith(kind)]
-        for kind in ("input/", "weight/")
-    )
+    shapes = [tuple(x.tolist()) for x in storage.section(arrays, "input").values()]
     full = model_files.load_file(path.parent / run_folder.INITIAL)
-    structure = discovery.find_groups(
-        tracer.trace_at(full, [tuple(x.tolist()) for x in shapes])
-    )
+    structure = discovery.find_groups(tracer.trace_at(full, shapes))
     model = rebuild.rebuild(structure, planning.edits_of(structure, plan)).model
-    model.set_weights(weights)
+    model.set_weights(list(storage.section(arrays, "weight").values()))
     return model, plan

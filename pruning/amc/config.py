@@ -107,12 +107,16 @@ class AmcConfig:
         return cls(**config)
 
     @property
+    def reconstructs(self) -> bool:
+        """Whether the consumers of a pruned group are refitted."""
+        return self.pruning_method == "fm-reconstruction"
+
+    @property
     def reward(self) -> rewards.Reward:
         """The reward function."""
-        named = self.protocol
-        return self.reward_fn or (
-            named if callable(named) else rewards.PROTOCOLS[named]
-        )
+        if callable(self.protocol):
+            return self.reward_fn or self.protocol
+        return self.reward_fn or rewards.PROTOCOLS[self.protocol]
 
 
 def agent_name(name: str) -> str:

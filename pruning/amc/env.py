@@ -68,7 +68,7 @@ class AmcEnv(gymnasium.Env[np.ndarray, Any]):
     Attributes:
         config: The settings.
         episode: The episode under way, or the last.
-        workbench: The masked copy of the model.
+        masked_model: The masked copy of the model.
     """
 
     metadata: ClassVar[dict[str, Any]] = {  # type: ignore[misc]
@@ -96,7 +96,7 @@ class AmcEnv(gymnasium.Env[np.ndarray, Any]):
         validation = Examples(model, validation_data)
         original, _ = discovery.open_model(model, validation)
         self._state = EpisodeState(original, config)
-        self.workbench = MaskedModel(
+        self.masked_model = MaskedModel(
             original,
             self._state.groups,
             config,
@@ -123,14 +123,14 @@ class AmcEnv(gymnasium.Env[np.ndarray, Any]):
     @property
     def plan(self) -> Plan:
         """The units that stay, so far in the episode."""
-        self.workbench.cut(self._state.keep)
-        return self.workbench.plan()
+        self.masked_model.cut(self._state.keep)
+        return self.masked_model.plan()
 
     def shrink(self) -> keras.Model:
         """The episode's model so far, as a new and narrower one."""
-        self.workbench.cut(self._state.keep)
+        self.masked_model.cut(self._state.keep)
         return analysis.remove_masked(
-            self.workbench.structure.model, self.workbench.sample
+            self.masked_model.structure.model, self.masked_model.sample
         )
 
     def reset(
@@ -139,7 +139,7 @@ class AmcEnv(gymnasium.Env[np.ndarray, Any]):
         """Restores the original model. Returns the first observation, and no info."""
         super().reset(seed=seed)
         self._state.reset()
-        self.workbench.reset()
+        self.masked_model.reset()
         self.episode, self._running = Episode(), True
         return self._state.observation(), {}
 
@@ -192,23 +192,23 @@ class AmcEnv(gymnasium.Env[np.ndarray, Any]):
         return min(max(round(action, 6), low), high)
 
     def _ranking(self) -> np.ndarray:
-        scores = self.workbench.scores(self._state.groups[self._state.step])
+        scores = self.masked_model.scores(self._state.groups[self._state.step])
         probability = self.config.ranking_noise
         if probability and self.np_random.random() < probability:
             scores = scores * self.np_random.standard_normal(len(scores))
         return selection.ranking(scores, np.ones(len(scores), bool))
 
     def _train(self, epochs: int) -> list[float]:
-        self.workbench.cut(self._state.keep)
+        self.masked_model.cut(self._state.keep)
         if not epochs:
             return []
-        return self.workbench.train(epochs, seed=int(self.np_random.integers(2**30)))
+        return self.masked_model.train(epochs, seed=int(self.np_random.integers(2**30)))
 
     def _reward(self) -> float:
         state, episode = self._state, self.episode
         episode.ft_top1.append(self._train(self._ft_epochs))
         episode.performance = Performance(
-            *self.workbench.evaluate(),
+            *self.masked_model.evaluate(),
             state.macs,
             state.full_macs,
             self.config.target_density,
@@ -219,7 +219,7 @@ class AmcEnv(gymnasium.Env[np.ndarray, Any]):
                 f"The reward is {episode.reward} for {episode.performance}."
             )
         episode.densities = state.densities()
-        episode.kernel_weights = self.workbench.kernel_weights(state.keep)
+        episode.kernel_weights = self.masked_model.kernel_weights(state.keep)
         return episode.reward
 
 

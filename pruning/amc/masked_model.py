@@ -17,6 +17,7 @@ from unitprune.methods import masks
 from unitprune.methods.evaluation.evaluator import Evaluator
 from unitprune.methods.repair import apply, biases
 from unitprune.methods.repair import registry as repairs
+from unitprune.methods.scoring import scorers
 from unitprune.methods.scoring.unit_stats import UnitStats
 from unitprune.methods.statistics.activations import Collector
 from unitprune.methods.statistics.cache import Statistics
@@ -24,13 +25,14 @@ from unitprune.methods.task.description import describe
 from unitprune.training import batch_norm, feed
 from unitprune.training.loop import Loop, supervised
 
-_MOMENTUM, _WEIGHT_DECAY = 0.9, 1e-4
+_MOMENTUM = 0.9
+_WEIGHT_DECAY = 1e-4
 _CALIBRATION_EXAMPLES = 1024
 _CACHE_BYTES = 2**30
 
 
 class MaskedModel:
-    """It is built and traced once, and only its weights and masks change.
+    """A copy that is traced once. Only its weights and masks change.
 
     Args:
         original: The user's model, which is left untouched.
@@ -53,14 +55,11 @@ class MaskedModel:
         train_data: Any,
         calibration_data: Any,
     ) -> None:
-        self._config, self._reconstructs = (
-            config,
-            config.pruning_method == "fm-reconstruction",
-        )
+        self._config = config
         self._task = describe(original, validation)
         self._task.targets(validation.first(1))
         self.structure, self._added = biases.with_biases(
-            original, visited if self._reconstructs else (), validation
+            original, visited if config.reconstructs else (), validation
         )
         model = self.structure.model
         self._groups = {g.name: self.structure.by_name[g.name] for g in visited}
@@ -74,15 +73,13 @@ class MaskedModel:
         self._statistics = Statistics(
             Collector(self.structure, self.sample), list(self._groups.values()), 0
         )
-        if self._reconstructs:
+        if config.reconstructs:
             _ = self._statistics.covariances  # Now, before any episode's masks.
-        self._repair = "refit" if self._reconstructs else "none"
+        self._repair = "refit" if config.reconstructs else "none"
         masks.attach(self.structure, self._groups.values())
         self._start = [keras.ops.convert_to_numpy(v) for v in model.variables]
-        self._variables, self._first_keep = (
-            model.variables,
-            masks.current(self.structure),
-        )
+        self._variables = model.variables
+        self._first_keep = masks.current(self.structure)
 
     def reset(self) -> None:
         """Restores the original weights."""
@@ -95,7 +92,7 @@ class MaskedModel:
         stats = UnitStats(self._statistics, self._groups[group.name])
         by_consumer = self._config.pruning_pattern == "channels"
         weights = stats.outgoing.T if by_consumer else np.concatenate(stats.kernels)
-        return np.abs(weights).mean(axis=0, dtype=np.float64)
+        return scorers.norm_score(weights, order=1)
 
     def cut(self, keep: Keep) -> None:
         """Masks the units that `keep` leaves out, after any reconstruction."""

@@ -6,7 +6,6 @@ if __name__ == "__main__":
     launch.run_command("amc")
 
 import dataclasses
-import pathlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,17 +13,23 @@ import gin
 
 from unitprune.amc import AmcConfig, AmcEnv, agents, load_checkpoint
 from unitprune.amc.rewards import Reward
-from unitprune.experiments.common import outdir as outdirs
 from unitprune.experiments.common import provenance
-from unitprune.experiments.common.amc_store import Store
-from unitprune.experiments.common.run import Outcome
-from unitprune.experiments.common.setup import PYTHON_ONLY, Options, Setup, prepare
+from unitprune.experiments.common.episodes import Episodes, saved_states
+from unitprune.experiments.common.run import Outcome, save_outcome
+from unitprune.experiments.common.setup import (
+    PYTHON_ONLY,
+    LazyDataset,
+    Options,
+    Setup,
+    prepare,
+)
+from unitprune.experiments.common.store import Store, claim
 from unitprune.graph.groups import discovery
 from unitprune.graph.tracing import tracer
-from unitprune.methods.evaluation import assessment
 from unitprune.methods.evaluation.evaluator import Evaluator
-from unitprune.models import run_folder
+from unitprune.models import model_files, run_folder
 from unitprune.reports import amc_table, records
+from unitprune.reports.amc_table import Search
 from unitprune.training import tuning
 from unitprune.utils import checks, files, progress
 
@@ -94,56 +99,64 @@ def search_widths(
     checks.integers(0, finetune_epochs=finetune_epochs, num_ft_epochs=num_ft_epochs)
     checks.optional_integers(0, heatup_episodes=heatup_episodes)
     checks.booleans(save_chkpts=save_chkpts, final_refit=final_refit)
-    with outdirs.claimed(outdir) as folder:
-        if heatup_episodes is None:
-            heatup_episodes = Store.heatup_episodes(folder)
+    with claim(outdir, Search) as store:
+        earlier = store.record if saved_states(store.folder) else None
+        if earlier is None:
+            store.refuse([amc_table.FILE], f"but no {amc_table.STATE} to resume from")
+        elif heatup_episodes is None:  # It stays as it was if the search is lengthened.
+            heatup_episodes = earlier.settings.get("heatup_episodes")
         if heatup_episodes is None:
             heatup_episodes = episodes // _EPISODES_PER_HEATUP
         setup = prepare(dataset_name, model_dir, seed, data_options, model_options)
-        store = Store(folder, _settings(setup, config, heatup_episodes))
-        if len(store.rows) > episodes:
-            raise ValueError(
-                f"The search in {folder} has {len(store.rows)} episodes, so it cannot "
-                f"end at {episodes}. Lengthen it, or use another --outdir."
-            )
+        settings = provenance.plain(_settings(setup, config, heatup_episodes))
+        if earlier is not None:
+            store.require_same(earlier.settings, settings)
         trains = bool(num_ft_epochs or ft_frequency)
         env = _environment(setup, config, trains)
         player = agents.make_agent(agent, env, heatup_episodes, seed)
-        store.begin(env, player)
-        outdirs.write_config(folder)
-        with progress.Progress(
-            "amc", episodes, "episode", initial=len(store.rows)
-        ) as bar:
-            while len(store.rows) < episodes:
-                store.add(player.play(), save_chkpts)
-                bar.set_postfix_str(f"best top-1 {store.best.top1:.1f}", refresh=False)
-                bar.advance()
-        refits = (
-            final_refit and config.pruning_method == "fm-reconstruction" and not trains
+        if earlier is None:
+            store.save(Search(settings, env.layers))
+            full = env.masked_model.structure.model
+            model_files.save_model(full, store.folder / run_folder.INITIAL)
+        best = _search(store, player, episodes, save_chkpts)
+        refits = final_refit and config.reconstructs and not trains
+        return _finish(store, setup, env, best, refits, finetune_epochs)
+
+
+def _search(
+    store: Store[Search], agent: agents.Agent, episodes: int, save_all: bool
+) -> amc_table.Row:
+    """Plays the episodes that the folder lacks. Returns the best of all."""
+    played = Episodes(store.folder, agent)
+    done = len(played.rows)
+    if done > episodes:
+        raise ValueError(
+            f"The search in {store.folder} has {done} episodes, so it cannot end at "
+            f"{episodes}. Lengthen it, or use another --outdir."
         )
-        return _finish(folder, setup, env, store.best, refits, finetune_epochs)
+    store.save_config()
+    with progress.Progress("amc", episodes, "episode", initial=done) as bar:
+        for _ in range(done, episodes):
+            played.add(agent.play(), save_all)
+            bar.set_postfix_str(f"best top-1 {played.best.top1:.1f}", refresh=False)
+            bar.advance()
+    played.write_tables()  # An earlier start may have ended before it wrote them.
+    return played.best
 
 
 def _environment(setup: Setup, config: AmcConfig, trains: bool) -> AmcEnv:
     datasets, examples = setup.datasets, setup.examples
-    one_epoch = _Epochs(datasets) if trains else None
+    # The same augmented epoch at each pass, so that a resumed search repeats it.
+    epoch = LazyDataset(
+        lambda: datasets.training_batches(0).take(datasets.steps_per_epoch)
+    )
     return AmcEnv(
         setup.model,
         config,
         examples["subset_val2"],
-        one_epoch,
+        epoch if trains else None,
         calibration_data=examples["subset_val"],
     )
-
-
-class _Epochs:
-    """The same augmented epoch at each pass, so that a resumed search repeats it."""
-
-    def __init__(self, datasets: Any) -> None:
-        self._batches = datasets.training_batches(0).take(datasets.steps_per_epoch)
-
-    def __iter__(self) -> Any:
-        return iter(self._batches)
 
 
 def _settings(setup: Setup, config: AmcConfig, heatup: int) -> dict[str, Any]:
@@ -157,7 +170,7 @@ def _settings(setup: Setup, config: AmcConfig, heatup: int) -> dict[str, Any]:
 
 
 def _finish(
-    folder: pathlib.Path,
+    store: Store[Search],
     setup: Setup,
     env: AmcEnv,
     best: amc_table.Row,
@@ -165,27 +178,23 @@ def _finish(
     epochs: int,
 ) -> Outcome:
     """Saves the best episode's model, after any refit and fine-tuning."""
+    folder = store.folder
     model, plan = load_checkpoint(folder / best.ckpt_name)
     narrow = discovery.find_groups(tracer.trace_like(model, setup.structure.network))
     task, datasets = setup.collector.task, setup.datasets
     if refits:
-        other = env.workbench.refitted(plan)
-        _, accuracy, _ = Evaluator(other.network, task)(setup.examples["subset_val2"])
-        narrow = other if 100 * accuracy >= best.top1 - 1e-6 else narrow
+        refitted = env.masked_model.refitted(plan)
+        _, accuracy, _ = Evaluator(refitted.network, task)(
+            setup.examples["subset_val2"]
+        )
+        narrow = refitted if 100 * accuracy >= best.top1 - 1e-6 else narrow
     if steps := epochs * datasets.steps_per_epoch:
         batches = datasets.training_batches(0)
         labelled = setup.examples["subset_val"].first(1)
         distillation = tuning.DistillationLoss(task, labelled)
         narrow = tuning.distil(narrow, distillation, batches, steps)
     loss, top1, top5 = Evaluator(narrow.network, task)(setup.examples["dataset_test"])
-    outcome = Outcome(
-        folder / run_folder.MODEL,
-        steps,
-        loss,
-        top1,
-        *assessment.sizes(narrow),
-        *assessment.sizes(setup.structure),
-    )
+    outcome = save_outcome(store, setup, narrow, plan, steps, loss, top1)
     if steps:
         row = amc_table.FinalRow(
             folder.name,
@@ -199,4 +208,4 @@ def _finish(
         files.write(
             folder / amc_table.FINAL_FILE, records.to_csv(amc_table.FinalRow, [row])
         )
-    return outcome.save(narrow.model, plan)
+    return outcome

@@ -5,17 +5,16 @@ if __name__ == "__main__":
 
     launch.run_command("compare")
 
-import dataclasses
 import itertools
 import pathlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import gin
 
-from unitprune.experiments.common import outdir as outdirs
 from unitprune.experiments.common import provenance
 from unitprune.experiments.common.setup import PYTHON_ONLY, Options, Setup, prepare
+from unitprune.experiments.common.store import claim
 from unitprune.methods import planner
 from unitprune.methods.allocation.budget import Budget, read_shares
 from unitprune.methods.evaluation import assessment
@@ -23,11 +22,9 @@ from unitprune.methods.evaluation.evaluator import Evaluator
 from unitprune.methods.repair.registry import repair_name
 from unitprune.methods.scoring import registry
 from unitprune.methods.scoring.layer_choice import free_groups
-from unitprune.reports import compare_table, records
-from unitprune.reports.compare_table import Row
+from unitprune.reports import compare_table
+from unitprune.reports.compare_table import Comparison, Row
 from unitprune.utils import checks, files, progress
-
-_VERSION = 1
 
 # Each with the allocation of its paper. `bn_scale` needs batch norm in every group.
 DEFAULT_SCORERS = (
@@ -86,26 +83,29 @@ def compare_methods(
     cases = list(itertools.product(methods, shares, map(repair_name, repairs)))
     for seed in seeds:
         checks.seed(seed)
-    with outdirs.claimed(outdir) as folder:
-        store = _Store(folder)
-        with progress.Progress("compare", len(cases) * len(seeds), "model") as bar:
-            for seed in seeds:
-                setup = prepare(
-                    dataset_name, model_dir, seed, data_options, model_options
-                )
-                trial = _Trial(setup, exclude, round_to, shares)
-                store.require(trial.settings(methods))
-                outdirs.write_config(folder)
-                for (scorer, allocation), share, repair in cases:
-                    key = registry.scorer_name(scorer), allocation, repair, share, seed
-                    if key not in store.rows:
-                        figures = trial.run(scorer, allocation, repair, share)
-                        store.rows[key] = Row(*key, *figures)
-                        store.save()
-                    bar.advance()
-        store.save()
-        outdirs.write_config(folder)  # Now with the scorers' defaults.
-        return folder / compare_table.FILE
+    with (
+        claim(outdir, Comparison) as store,
+        progress.Progress("compare", len(cases) * len(seeds), "model") as bar,
+    ):
+        results = store.record or Comparison({}, [])
+        for seed in seeds:
+            setup = prepare(dataset_name, model_dir, seed, data_options, model_options)
+            trial = _Trial(setup, exclude, round_to, shares)
+            # A later start may add scorers, or leave some out.
+            settings = {**results.made_from, **trial.settings(methods)}
+            store.require_same({**settings, **results.made_from}, settings)
+            results.made_from = settings
+            store.save_config()
+            for (scorer, allocation), share, repair in cases:
+                key = registry.scorer_name(scorer), allocation, repair, share, seed
+                if all(row.key != key for row in results.rows):
+                    figures = trial.run(scorer, allocation, repair, share)
+                    results.rows.append(Row(*key, *figures))
+                    store.save(results)
+                bar.advance()
+        store.save(results)
+        store.save_config()  # Now with the scorers' defaults.
+        return store.folder / compare_table.FILE
 
 
 def _read_scorers(entries: Sequence[Any]) -> list[Method]:
@@ -143,9 +143,8 @@ class _Trial:
     def settings(self, methods: list[Method]) -> dict[str, Any]:
         settings = {**self._options, **self._setup.settings("val_size", "eval_size")}
         for scorer, _ in methods:
-            settings[f"the code of {registry.scorer_name(scorer)}"] = provenance.code(
-                scorer
-            )
+            name = registry.scorer_name(scorer)
+            settings[f"the code of {name}"] = provenance.code(scorer)
         return provenance.plain(settings)
 
     def run(
@@ -157,37 +156,3 @@ class _Trial:
         evaluate = Evaluator(narrow.network, self._setup.collector.task)
         loss, accuracy, _ = evaluate(self._setup.examples["subset_test"])
         return *assessment.sizes(narrow), loss, accuracy
-
-
-class _Store:
-    """`compare.json`, and the CSV that is made from it."""
-
-    def __init__(self, folder: pathlib.Path) -> None:
-        self._folder, self._path = folder, folder / outdirs.COMPARE_RECORD
-        with outdirs.stored(
-            folder, self._path.name, compare_table.FILE, _VERSION
-        ) as content:
-            self._made_from = dict(content["made_from"]) if content else {}
-            rows = [Row(**row) for row in content["rows"]] if content else []
-        self.rows = {dataclasses.astuple(row)[:5]: row for row in rows}
-
-    def require(self, settings: Mapping[str, Any]) -> None:
-        """Refuses to mix results that were made from different things."""
-        stored = {
-            key: self._made_from.get(key, value) for key, value in settings.items()
-        }
-        if changes := provenance.differences(stored, settings):
-            raise ValueError(
-                f"{self._folder} holds another comparison: {changes}. Use another "
-                "--outdir."
-            )
-        self._made_from.update(settings)
-
-    def save(self) -> None:
-        rows = self.rows.values()
-        content = {
-            "made_from": self._made_from,
-            "rows": list(map(dataclasses.asdict, rows)),
-        }
-        files.write(self._path, files.to_json(content, _VERSION))
-        files.write(self._folder / compare_table.FILE, records.to_csv(Row, rows))

@@ -9,14 +9,15 @@ from collections.abc import Mapping
 
 import gin
 
-from unitprune.experiments.common import outdir as outdirs
 from unitprune.experiments.common import pruning_run
 from unitprune.experiments.common.run import Outcome
 from unitprune.experiments.common.setup import PYTHON_ONLY, Options, prepare
+from unitprune.experiments.common.store import claim
 from unitprune.graph.groups import costs
 from unitprune.graph.groups.structure import Structure
 from unitprune.methods import masks
 from unitprune.methods.scoring.layer_choice import choose_layers, layers_of_kind
+from unitprune.models.run_folder import RunRecord
 from unitprune.pruner import UnitPruner
 from unitprune.training import distribution
 from unitprune.training.hooks import Hook, Logs
@@ -53,11 +54,11 @@ def mflops_per_unit(structure: Structure) -> dict[str, float]:
 def _require_units(structure: Structure, layers: list[str], target: int) -> None:
     keep = masks.current(structure)
     groups = set(map(structure.maskable_group, layers))
-    spare = sum(int(keep[group.ids].sum()) - 1 for group in groups)
-    if target > spare:
+    removable = sum(int(keep[group.ids].sum()) - 1 for group in groups)
+    if target > removable:
         raise ValueError(
             f"`n_units_target` is {target}, but the model's prunable convolutions can "
-            f"lose only {spare} units, since each keeps one. Lower it."
+            f"lose only {removable} units, since each keeps one. Lower it."
         )
 
 
@@ -84,27 +85,19 @@ def prune_and_finetune_model(
 ) -> Outcome:
     """Prunes the weakest unit of all convolutions and fine-tunes, again and again.
 
+    Arguments that are not listed here are those of `train_model`.
+
     Args:
         dataset_name: None means the run folder's own, or else imagenet_vgg.
         flop_regularizer: Times a unit's MFLOPs, is subtracted from its normalised
             score, so that costly layers lose units sooner.
         n_units_target: The number of units to prune.
         checkpoint_interval: In pruned units. The last one is saved too.
-        log_interval: The steps between evaluations.
         n_finetune: The steps after each unit.
-        lr: Of SGD.
-        momentum: Of SGD.
-        seed: Drives initialisation, data order, the scoring subset and `rand`.
+        lr: The constant learning rate.
         model_dir: A run folder, one checkpoint in it, or a .keras file. None means
             the model of `get_model`.
-        keep_checkpoints: How many of the newest stay. None keeps all.
-        strategy: "mirrored", "mirrored:N" (on N logical CPUs), "multi_worker" (from
-            TF_CONFIG) or a `tf.distribute.Strategy`. The batch is shared out.
-        mixed_precision: Whether steps multiply in bfloat16, where that can be faster.
-        outdir: The run folder. A run in it is resumed.
-        data_options: Arguments of `get_datasets`, in place of gin bindings.
-        model_options: Arguments of `get_model`, likewise.
-        pruner_options: Arguments of `UnitPruner`, likewise.
+        pruner_options: Arguments of `UnitPruner`, in place of gin bindings.
     """
     tuning = pruning_run.Finetuning(
         n_finetune,
@@ -117,7 +110,7 @@ def prune_and_finetune_model(
     )
     checks.integers(1, n_units_target=n_units_target)
     checks.non_negative(flop_regularizer=flop_regularizer)
-    with outdirs.claimed(outdir, distribution.workers_of(strategy)) as folder:
+    with claim(outdir, RunRecord, distribution.workers_of(strategy)) as store:
         setup = prepare(
             dataset_name,
             model_dir,
@@ -130,12 +123,14 @@ def prune_and_finetune_model(
         mflops = mflops_per_unit(setup.structure)
         layers = list(mflops)
         _require_units(setup.structure, layers, n_units_target)
-        setup, pruner = pruning_run.make_pruner(setup, layers, pruner_options)
-        periods = tuning.periods("c_pruning_step", n_finetune, n_units_target)
-        settings = {"flop_regularizer": flop_regularizer}
-        run = tuning.open_run(folder, "global_prune", setup, pruner, settings, periods)
         baselines = {name: flop_regularizer * cost for name, cost in mflops.items()}
-        logger = run.logger(log_interval, choose_layers(setup.structure, layers))
-        return run.complete(
-            [_OneUnitAtATime(pruner, baselines, n_finetune), logger], narrows=True
+        return tuning.run(
+            store,
+            "global_prune",
+            setup,
+            layers,
+            pruner_options,
+            {"flop_regularizer": flop_regularizer},
+            tuning.periods("c_pruning_step", n_finetune, n_units_target),
+            lambda pruner, _: _OneUnitAtATime(pruner, baselines, n_finetune),
         )

@@ -11,11 +11,12 @@ from typing import Any
 import gin
 import keras
 
-from unitprune.experiments.common import outdir as outdirs
 from unitprune.experiments.common import pruning_run
 from unitprune.experiments.common.run import Outcome
 from unitprune.experiments.common.setup import PYTHON_ONLY, Options, prepare
+from unitprune.experiments.common.store import claim
 from unitprune.methods.scoring.layer_choice import Layers, choose_layers
+from unitprune.models.run_folder import RunRecord
 from unitprune.pruner import UnitPruner
 from unitprune.training import distribution
 from unitprune.training.hooks import Hook, Logs
@@ -84,26 +85,19 @@ def prune_and_finetune_model(
 ) -> Outcome:
     """Prunes layer after layer while it fine-tunes, or resumes the run in `outdir`.
 
+    Arguments that are not listed here are those of `train_model`.
+
     Args:
         pruning_schedule: `(layer, fraction)` pairs. A layer may also be a list or
             a token such as `all`, and a fraction is the layer's total.
         model_dir: A run folder, one checkpoint in it, or a .keras file.
         dataset_name: None means the run folder's own, or else cifar10.
         checkpoint_interval: In epochs. The last one is saved too.
-        log_interval: The steps between evaluations.
         n_finetune: The steps between the schedule's entries.
         epochs: The length of the run.
-        lr: Of SGD.
+        lr: The constant learning rate.
         momentum: Of SGD. It starts again from zero after each entry.
-        seed: Drives dropout, data order, the scoring subset and `rand`.
-        keep_checkpoints: How many of the newest stay. None keeps all.
-        strategy: "mirrored", "mirrored:N" (on N logical CPUs), "multi_worker" (from
-            TF_CONFIG) or a `tf.distribute.Strategy`. The batch is shared out.
-        mixed_precision: Whether steps multiply in bfloat16, where that can be faster.
-        outdir: The run folder.
-        data_options: Arguments of `get_datasets`, in place of gin bindings.
-        model_options: Arguments of `get_model`, likewise.
-        pruner_options: Arguments of `UnitPruner`, likewise.
+        pruner_options: Arguments of `UnitPruner`, in place of gin bindings.
     """
     tuning = pruning_run.Finetuning(
         n_finetune,
@@ -119,7 +113,7 @@ def prune_and_finetune_model(
     pairs = checks.pairs("pruning_schedule", pruning_schedule, "[('conv_1', 0.5)]")
     for layer, fraction in pairs:
         checks.fractions(**{f"pruning_schedule fraction of {layer}": fraction})
-    with outdirs.claimed(outdir, distribution.workers_of(strategy)) as folder:
+    with claim(outdir, RunRecord, distribution.workers_of(strategy)) as store:
         setup = prepare(
             dataset_name,
             model_dir,
@@ -138,13 +132,13 @@ def prune_and_finetune_model(
                 f"{last}, but {epochs} epoch(s) have {periods.last_step} steps. Raise "
                 "`epochs` or lower `n_finetune`."
             )
-        layers = [layer for names, _ in entries for layer in names]
-        setup, pruner = pruning_run.make_pruner(setup, layers, pruner_options)
-        settings = {"pruning_schedule": pairs}
-        run = tuning.open_run(
-            folder, "prune_all_layers", setup, pruner, settings, periods
-        )
-        logger = run.logger(log_interval, choose_layers(setup.structure, layers))
-        return run.complete(
-            [_Schedule(pruner, entries, n_finetune, logger), logger], narrows=True
+        return tuning.run(
+            store,
+            "prune_all_layers",
+            setup,
+            [layer for names, _ in entries for layer in names],
+            pruner_options,
+            {"pruning_schedule": pairs},
+            periods,
+            lambda pruner, logger: _Schedule(pruner, entries, n_finetune, logger),
         )

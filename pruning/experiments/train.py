@@ -11,12 +11,13 @@ from typing import Any
 import gin
 import keras
 
-from unitprune.experiments.common import outdir as outdirs
-from unitprune.experiments.common import reporting
-from unitprune.experiments.common.recipe_run import Following
+from unitprune.experiments.common.probe import Methods, Probe
+from unitprune.experiments.common.recipe_run import RunRecipe
 from unitprune.experiments.common.run import Outcome, Run
 from unitprune.experiments.common.setup import PYTHON_ONLY, Options, prepare
+from unitprune.experiments.common.store import claim
 from unitprune.methods.scoring.layer_choice import Layers
+from unitprune.models.run_folder import RunRecord
 from unitprune.training import distribution
 from unitprune.training.checkpoints import Periods
 from unitprune.utils import checks, files
@@ -35,7 +36,7 @@ def train_model(
     lr_decay: float = 0.5,
     momentum: float = 0.9,
     seed: int = 8,
-    probe_methods: reporting.Methods | None = None,
+    probe_methods: Methods | None = None,
     probe_fraction: float = 0.1,
     probe_layers: Layers = "all",
     keep_checkpoints: int | None = None,
@@ -77,8 +78,8 @@ def train_model(
         data_options: Arguments of `get_datasets`, in place of gin bindings.
         model_options: Arguments of `get_model`, likewise.
     """
-    following = Following(recipe, recipe_variables, teacher)
-    epochs = following.epochs(_USUAL_EPOCHS) if epochs is None else epochs
+    run_recipe = RunRecipe(recipe, recipe_variables, teacher)
+    epochs = run_recipe.epochs(_USUAL_EPOCHS) if epochs is None else epochs
     checks.integers(
         1, epochs=epochs, log_interval=log_interval, lr_drop_iter=lr_drop_iter
     )
@@ -87,42 +88,30 @@ def train_model(
     checks.booleans(mixed_precision=mixed_precision)
     checks.non_negative(lr=lr, lr_decay=lr_decay)
     checks.fractions(momentum=momentum, probe_fraction=probe_fraction)
-    with outdirs.claimed(outdir, distribution.workers_of(strategy)) as folder:
+    with claim(outdir, RunRecord, distribution.workers_of(strategy)) as store:
         setup = prepare(
             dataset_name, None, seed, data_options, model_options, strategy=strategy
         )
-        setup = following.prepare(setup)
-        probe = (
-            reporting.Probe(setup, probe_methods, probe_layers, probe_fraction, seed)
-            if probe_methods
-            else None
-        )
-        rate = keras.optimizers.schedules.ExponentialDecay(
+        setup = run_recipe.prepare(setup)
+        probe = None
+        if probe_methods:
+            probe = Probe(setup, probe_methods, probe_layers, probe_fraction, seed)
+        settings = {
+            "lr": lr,
+            "lr_drop_iter": lr_drop_iter,
+            "lr_decay": lr_decay,
+            "momentum": momentum,
+            **run_recipe.settings(),
+        }
+        decay = keras.optimizers.schedules.ExponentialDecay(
             float(lr), lr_drop_iter, lr_decay, staircase=True
         )
+        rate = float(lr) if run_recipe.sets_rate else decay
+        optimizer = keras.optimizers.SGD(rate, float(momentum))
         steps = setup.datasets.steps_per_epoch
-        run = Run(
-            folder,
-            "train",
-            setup,
-            {
-                "lr": lr,
-                "lr_drop_iter": lr_drop_iter,
-                "lr_decay": lr_decay,
-                "momentum": momentum,
-                **following.settings(),
-            },
-            keras.optimizers.SGD(
-                float(lr) if following.sets_rate else rate, float(momentum)
-            ),
-            Periods(
-                "current_epoch",
-                steps,
-                epochs,
-                checkpoint_every_n_epoch,
-                keep_checkpoints,
-            ),
-            mixed_precision,
+        periods = Periods(
+            "current_epoch", steps, epochs, checkpoint_every_n_epoch, keep_checkpoints
         )
-        hooks = following.hooks(setup, folder, run.summaries)
+        run = Run(store, "train", setup, settings, optimizer, periods, mixed_precision)
+        hooks = run_recipe.hooks(setup, store.folder, run.summaries)
         return run.complete([*hooks, run.logger(log_interval, probe=probe)])

@@ -84,7 +84,7 @@ class Static:
             raise ValueError(
                 f"`param_filter` selects none of the weights of {context.model.name!r}."
             )
-        found = targets.loose_targets(
+        found = targets.ungrouped_targets(
             dict.fromkeys(chosen, self._final), Pattern("unstructured")
         )
         sparsifier = Sparsifier(context, found)
@@ -105,7 +105,7 @@ class Static:
             sparsifier.assign(sparsifier.zeros())
         else:
             sparsifier.assign(
-                [t.pattern.choose(rng.random(len(t.gone)), level) for t in found]
+                [t.pattern.choose(rng.random(len(t.masked)), level) for t in found]
             )
 
 
@@ -190,7 +190,7 @@ class SparsityCallback(ScheduledCallback):
             level = algorithm.level(self.steps_done)
             found = action.sparsifier.targets if isinstance(action, Pruning) else ()
             actual = {
-                t.parameters[0].name: int(np.count_nonzero(t.gone)) / len(t.gone)
+                t.parameters[0].name: int(np.count_nonzero(t.masked)) / len(t.masked)
                 for t in found
             }
             prefix = os.path.commonprefix(list(actual))  # noqa: RUF071 (not paths)

@@ -1,10 +1,30 @@
-"""The rows of `amc.csv` and `ft_top1.csv`."""
+"""The results of a search: `amc.json`, and the rows of its three tables."""
 
 import dataclasses
 import json
+from typing import Any
+
+from unitprune.utils import storage
 
 RECORD = "amc.json"
-FILE, FT_FILE, FINAL_FILE = "amc.csv", "ft_top1.csv", "ft_results.csv"
+FILE = "amc.csv"
+FT_FILE = "ft_top1.csv"
+FINAL_FILE = "ft_results.csv"
+STATE = "search.npz"
+
+
+@dataclasses.dataclass
+class Search(storage.Record):
+    """A search's settings, and the layers that its episodes visit."""
+
+    FILE_NAME = RECORD
+    settings: dict[str, Any]
+    layers: list[str]
+
+    def __post_init__(self) -> None:
+        # Version 0.1.0 had a second name for this method.
+        if self.settings.get("pruning_method") == "stochastic-l1-rank":
+            self.settings["pruning_method"] = "l1-rank"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,9 +1,12 @@
-"""`compare.csv`: one row for each pruned model of a comparison."""
+"""The results of a comparison: `compare.json`, and `compare.csv` made from it."""
 
 import dataclasses
+from typing import Any
+
+from unitprune.reports import records
+from unitprune.utils import storage
 
 FILE = "compare.csv"
-RECORD = "compare.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,3 +22,20 @@ class Row:
     params: int
     test_loss: float
     test_acc: float
+
+    @property
+    def key(self) -> tuple[str, str, str, float, int]:
+        """The fields that say which model was asked for."""
+        return self.method, self.allocation, self.repair, self.keep_macs, self.seed
+
+
+@dataclasses.dataclass
+class Comparison(storage.Record):
+    """A folder's rows, with all that they depend on."""
+
+    FILE_NAME = "compare.json"
+    made_from: dict[str, Any]
+    rows: list[Row]
+
+    def tables(self) -> dict[str, str]:
+        return {FILE: records.to_csv(Row, self.rows)}

@@ -7,15 +7,14 @@ Their seeds, and so their weights, may differ.
 import dataclasses
 import os
 import pathlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from unitprune.reports import compare_table, records, sweep_table
-from unitprune.reports.compare_table import Row
-from unitprune.reports.sweep_table import Point
+from unitprune.reports import records
+from unitprune.reports.compare_table import Comparison, Row
+from unitprune.reports.sweep_table import Point, Sweep
 from unitprune.utils import files
 
-_VERSION = 1
 _COMPARISON_SETUP = (
     "the architecture",
     "the data",
@@ -47,20 +46,19 @@ def read_comparisons(paths: Sequence[pathlib.Path]) -> list[list[Row]]:
     return _named(paths, _read_comparison)
 
 
-def _record(table: pathlib.Path, name: str, key: str) -> Mapping[str, Any]:
-    """A section of the record beside a table. It is empty for a table on its own."""
-    path = table.with_name(name)
-    if table.stem != path.stem or not path.is_file():
-        return {}
-    return files.from_json(path.read_bytes(), _VERSION, [key], path)[key]
+def _record(table: pathlib.Path, kind: Any) -> Any:
+    """The record that a table was made from, if that lies beside it."""
+    is_its_own = table.with_suffix(".json").name == kind.FILE_NAME
+    return kind.find(table.parent) if is_its_own else None
 
 
 def _read_sweep(path: pathlib.Path) -> _Table:
     origins = {}
-    for curve in _record(path, sweep_table.RECORD, "curves").values():
-        made_from, point = curve["made_from"], Point(**curve["points"][0])
+    sweep = _record(path, Sweep) or Sweep({})
+    for curve in sweep.curves.values():
+        made_from, point = curve.made_from, curve.points[0]
         # Where the dataset is not recorded, only the same weights show that it agrees.
-        dataset = curve.get("dataset") or made_from.get("the model's weights")
+        dataset = curve.dataset or made_from.get("the model's weights")
         origins[_curve_of(point)] = _Origin(
             files.digest([made_from["the architecture"], dataset]),
             made_from["the scorer's code"],
@@ -75,7 +73,7 @@ def _curve_of(point: Point) -> tuple[str, str, str, int]:
 
 
 def _read_comparison(path: pathlib.Path) -> _Table:
-    made_from = _record(path, compare_table.RECORD, "made_from")
+    made_from = (_record(path, Comparison) or Comparison({}, [])).made_from
     setup = files.digest(made_from.get(key) for key in _COMPARISON_SETUP)
     return [
         (row, _Origin(setup, made_from.get(f"the code of {row.method}", "")))
@@ -91,7 +89,7 @@ def _named(
     for path in paths:
         try:
             tables.append(read(path))
-        except (AttributeError, IndexError, KeyError, TypeError) as error:
+        except LookupError as error:
             record = path.with_suffix(".json")
             raise ValueError(f"{record} is damaged: {error!r}.") from None
     above = os.path.commonpath([path.parent.parent for path in paths])

@@ -1,13 +1,13 @@
-"""`sweep.csv`: one row for each point of a sweep."""
+"""The results of a sweep: `sweep.json`, and `sweep.csv` with a row for each point."""
 
 import dataclasses
 from collections.abc import Iterable
+from typing import Any
 
 from unitprune.reports import records
-from unitprune.utils import files
+from unitprune.utils import files, storage
 
 FILE = "sweep.csv"
-RECORD = "sweep.json"
 FIGURES = ("train_loss", "train_acc", "test_loss", "test_acc")
 
 
@@ -38,6 +38,32 @@ class Point:
     def fraction(self) -> float:
         """The share of the units that were pruned."""
         return self.count / self.units
+
+
+@dataclasses.dataclass(frozen=True)
+class Curve:
+    """One layer swept with one method.
+
+    Attributes:
+        made_from: All that the figures depend on.
+        points: The figures.
+        dataset: Tells plots which curves are of one dataset, whatever their seeds.
+    """
+
+    made_from: dict[str, Any]
+    points: list[Point]
+    dataset: str | None = None
+
+
+@dataclasses.dataclass
+class Sweep(storage.Record):
+    """A folder's curves, by the names of their pickles."""
+
+    FILE_NAME = "sweep.json"
+    curves: dict[str, Curve]
+
+    def tables(self) -> dict[str, str]:
+        return {FILE: to_csv(p for curve in self.curves.values() for p in curve.points)}
 
 
 def to_csv(points: Iterable[Point]) -> str:

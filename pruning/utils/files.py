@@ -2,12 +2,9 @@
 
 import contextlib
 import hashlib
-import io
 import json
 import os
 import pathlib
-import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -191,31 +188,6 @@ def from_json(
     if missing := [key for key in keys if key not in content]:
         raise ValueError(f"{source} is damaged: it lacks {', '.join(missing)}.")
     return content
-
-
-def to_npz(arrays: Mapping[str, Any], version: int) -> bytes:
-    """The bytes of one of our formats of named arrays."""
-    import numpy as np
-
-    file = io.BytesIO()
-    np.savez(file, version=version, **arrays)
-    return file.getvalue()
-
-
-def from_npz(file: Any, version: int, source: Any) -> dict[str, Any]:
-    """Reads what `to_npz` gave, from a path or an open file. It never unpickles."""
-    import numpy as np
-
-    try:
-        with np.load(file, allow_pickle=False) as stored:
-            arrays = dict(stored)
-        found = int(arrays.pop("version"))
-    except (EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile, zlib.error):
-        raise ValueError(
-            f"{source} is damaged, or is no .npz file that unitprune wrote."
-        ) from None
-    require_version(found, version, source)
-    return arrays
 
 
 def require_version(found: Any, version: int, source: Any) -> None:

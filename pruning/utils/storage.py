@@ -21,15 +21,9 @@ State = Mapping[str, Any]
 
 @dataclasses.dataclass
 class Record:
-    """A dataclass that is kept as a JSON file. Reading checks its fields' types.
-
-    Attributes:
-        FILE_NAME: The file's name in its folder.
-        RESULTS: Patterns of the files that cannot be trusted without this one.
-    """
+    """A dataclass that is kept as a JSON file. Reading checks its fields' types."""
 
     FILE_NAME: ClassVar[str]
-    RESULTS: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def find(cls, folder: files.PathLike) -> Self | None:
@@ -50,7 +44,7 @@ class Record:
     def save(self, folder: pathlib.Path) -> None:
         """Writes the record, and then the tables that are made from it."""
         text = files.to_json(dataclasses.asdict(self), _VERSION)
-        for name, content in {self.FILE_NAME_NAME: text, **self.tables()}.items():
+        for name, content in {self.FILE_NAME: text, **self.tables()}.items():
             files.write(folder / name, content)
 
     def tables(self) -> dict[str, str]:

@@ -231,7 +231,7 @@ def test_fine_tuning_keeps_the_masks_and_is_undone_by_reset():
     assert env.episode.performance == first.performance
     assert first.performance.loss < -plain.episode.reward
     assert (
-        env.workbench.structure.model.get_layer("a")
+        env.masked_model.structure.model.get_layer("a")
         .kernel.numpy()
         .any(axis=(0, 1, 2))
         .sum()

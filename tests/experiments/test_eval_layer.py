@@ -176,6 +176,18 @@ def test_a_changed_scorer_is_refused(
         run(SCORER.replace(old, new))
 
 
+def test_a_scorer_that_reads_a_changed_file_is_refused(digits_run, tmp_path):
+    path = tmp_path / "scores.npy"
+    methods = [(lambda stats: np.load(path), False)]
+    np.save(path, np.arange(64))
+    sweep(digits_run, tmp_path / "out", pruning_methods=methods)
+
+    np.save(path, -np.arange(64))
+
+    with pytest.raises(ValueError, match="the order of the scores changed"):
+        sweep(digits_run, tmp_path / "out", pruning_methods=methods)
+
+
 def test_a_keras_file_with_nested_layers(tmp_path):
     blocks = [
         keras.Sequential([zoo.conv(4, "a", use_bias=False)], name=n) for n in "pq"

@@ -95,7 +95,7 @@ def test_comparisons(tmp_path, change, methods):
     for name in "ab":
         (folder := tmp_path / name).mkdir()
         files.write(folder / "compare.csv", table)
-        record = files.to_json({"made_from": {change: name}}, 1)
+        record = files.to_json({"made_from": {change: name}, "rows": []}, 1)
         files.write(folder / "compare.json", record)
 
     _, second = grouping.read_comparisons(records.find([tmp_path], "compare.csv"))

@@ -3,16 +3,23 @@
 TensorFlow chooses once, as it is imported, so importing this file does not do that.
 """
 
+import dataclasses
 import logging
 import pathlib
 
-from unitprune.utils import files
+from unitprune.utils import files, storage
 
 VARIABLE = "TF_ENABLE_ONEDNN_OPTS"
-RECORD = "kernels.json"
-_VERSION = 1
 
 _log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class Kernels(storage.Record):
+    """Whether a folder's last start used oneDNN."""
+
+    FILE_NAME = "kernels.json"
+    onednn: bool
 
 
 def in_use() -> bool:
@@ -25,12 +32,8 @@ def in_use() -> bool:
 
 def recorded(folder: files.PathLike) -> bool | None:
     """What the folder's last start used, if it says."""
-    path = pathlib.Path(folder, RECORD)
-    if not path.is_file():
-        return None
-    return bool(
-        files.from_json(path.read_bytes(), _VERSION, ["onednn"], path)["onednn"]
-    )
+    kernels = Kernels.find(folder)
+    return None if kernels is None else kernels.onednn
 
 
 def record(folder: pathlib.Path) -> None:
@@ -44,4 +47,4 @@ def record(folder: pathlib.Path) -> None:
             VARIABLE,
             earlier,
         )
-    files.write(folder / RECORD, files.to_json({"onednn": now}, _VERSION))
+    Kernels(now).save(folder)

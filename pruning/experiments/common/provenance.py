@@ -6,7 +6,7 @@ import json
 import pathlib
 import sysconfig
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gin
@@ -127,13 +127,3 @@ def _is_users(thing: Any) -> bool:
     if file is None or module.__name__.partition(".")[0] == "unitprune":
         return False
     return not any(pathlib.Path(file).is_relative_to(folder) for folder in _LIBRARIES)
-
-
-def differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> str:
-    """Names the settings that differ. Digests have keys that start with "the "."""
-    changed = [key for key in {**stored, **now} if stored.get(key) != now.get(key)]
-    named = [key for key in changed if not key.startswith("the ")]
-    words = [
-        f"`{key}` was {stored.get(key)!r} and is now {now.get(key)!r}" for key in named
-    ]
-    return "; ".join(words + [f"{key} changed" for key in changed if key not in named])

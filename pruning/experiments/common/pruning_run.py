@@ -2,21 +2,24 @@
 
 import dataclasses
 import logging
-import pathlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gin
 import keras
 
 from unitprune.experiments.common import provenance
-from unitprune.experiments.common.run import Run
+from unitprune.experiments.common.run import Outcome, Run
 from unitprune.experiments.common.setup import Options, Setup
+from unitprune.experiments.common.store import Store
 from unitprune.methods.repair.registry import repair_name
 from unitprune.methods.scoring import registry
 from unitprune.methods.scoring.layer_choice import choose_layers
+from unitprune.models.run_folder import RunRecord
 from unitprune.pruner import UnitPruner
 from unitprune.training.checkpoints import Periods
+from unitprune.training.hooks import Hook
+from unitprune.training.summaries import Logger
 from unitprune.utils import checks
 
 _log = logging.getLogger(__name__)
@@ -48,18 +51,25 @@ class Finetuning:
             counter, steps, count, self.checkpoint_interval, self.keep_checkpoints
         )
 
-    def open_run(
+    def run(
         self,
-        folder: pathlib.Path,
+        store: Store[RunRecord],
         command: str,
         setup: Setup,
-        pruner: UnitPruner,
+        layers: list[str],
+        pruner_options: Options,
         settings: Mapping[str, Any],
         periods: Periods,
-    ) -> Run:
-        """Opens the run. `settings` are those that only this experiment has."""
+        schedule: Callable[[UnitPruner, Logger], Hook],
+    ) -> Outcome:
+        """Trains, while the hook that `schedule` makes prunes the `layers`.
+
+        `settings` are those that only this experiment has.
+        """
+        setup, pruner = _make_pruner(setup, layers, pruner_options)
         scorer = registry.find_scorer(pruner.pruning_method)
-        shared = {
+        settings = {
+            **settings,
             "n_finetune": self.n_finetune,
             "lr": self.lr,
             "momentum": self.momentum,
@@ -68,19 +78,13 @@ class Finetuning:
             "repair": pruner.repair,
             "the scorer's code": provenance.code(scorer),
         }
-        optimizer = keras.optimizers.SGD(float(self.lr), float(self.momentum))
-        return Run(
-            folder,
-            command,
-            setup,
-            {**settings, **shared},
-            optimizer,
-            periods,
-            self.mixed_precision,
-        )
+        sgd = keras.optimizers.SGD(float(self.lr), float(self.momentum))
+        run = Run(store, command, setup, settings, sgd, periods, self.mixed_precision)
+        logger = run.logger(self.log_interval, choose_layers(setup.structure, layers))
+        return run.complete([schedule(pruner, logger), logger], narrows=True)
 
 
-def make_pruner(
+def _make_pruner(
     setup: Setup, layers: list[str], options: Options
 ) -> tuple[Setup, UnitPruner]:
     """The pruner of these layers, on a model with the biases that it needs."""

@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any
 import keras
 
 from unitprune.experiments.common import provenance
-from unitprune.experiments.common.outdir import RECIPE
 from unitprune.experiments.common.setup import Setup
+from unitprune.experiments.common.store import RECIPE
 from unitprune.models import model_load
 from unitprune.training.hooks import Hook
 from unitprune.training.summaries import Summaries
 from unitprune.utils import files
 
 if TYPE_CHECKING:
-    from unitprune.recipes import ScheduledModifierManager
+    from unitprune.recipes import Modifier, ScheduledModifierManager
 
 
-class Following:
+class RunRecipe:
     """A run's recipe, if it has one. See `train_model` for the arguments."""
 
     def __init__(
@@ -27,6 +27,7 @@ class Following:
         teacher: files.PathLike | None,
     ) -> None:
         self._manager: ScheduledModifierManager | None = None
+        self._modifiers: list[Modifier] = []
         self._teacher: keras.Model | None = None
         if recipe is None:
             if variables or teacher:
@@ -35,14 +36,14 @@ class Following:
         from unitprune import recipes  # A run without a recipe starts sooner.
 
         self._manager = recipes.ScheduledModifierManager.from_yaml(recipe, variables)
+        self._modifiers = self._manager.modifiers
         if teacher is not None:
             self._teacher = model_load.Stored.find(teacher).narrowest()
 
     @property
     def sets_rate(self) -> bool:
         """Whether the recipe sets the learning rate."""
-        modifiers = self._manager.modifiers if self._manager else ()
-        return any(hasattr(each, "learning_rate_at") for each in modifiers)
+        return any(hasattr(each, "learning_rate_at") for each in self._modifiers)
 
     def epochs(self, usual: int) -> int:
         """The recipe's length, if it has one."""
@@ -50,10 +51,8 @@ class Following:
 
     def prepare(self, setup: Setup) -> Setup:
         """The setup, with the biases that the recipe's repairs need."""
-        modifiers = self._manager.modifiers if self._manager else ()
-        if any(
-            getattr(each, "repair", None) in ("mean", "refit") for each in modifiers
-        ):
+        repairs = {getattr(each, "repair", None) for each in self._modifiers}
+        if repairs - {None, "none"}:
             return setup.with_biases(g for g in setup.structure.groups if g.maskable)
         return setup
 

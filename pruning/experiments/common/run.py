@@ -1,6 +1,7 @@
 """A training run in a folder, from its start or checkpoint to its `model.keras`."""
 
 import dataclasses
+import logging
 import pathlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,9 +11,10 @@ import numpy as np
 
 from unitprune import backend
 from unitprune.backend import optimizer_slots
-from unitprune.experiments.common import outdir, provenance, reporting
+from unitprune.experiments.common import provenance
 from unitprune.experiments.common.setup import Setup
-from unitprune.graph.groups.structure import Group
+from unitprune.experiments.common.store import Store
+from unitprune.graph.groups.structure import Group, Structure
 from unitprune.graph.surgery import planning, shrink
 from unitprune.graph.surgery.edits import Edits
 from unitprune.graph.surgery.plan import Plan
@@ -20,6 +22,7 @@ from unitprune.methods import masks
 from unitprune.methods.evaluation import assessment
 from unitprune.methods.evaluation.evaluator import Evaluator
 from unitprune.models import model_files, remote, run_folder
+from unitprune.models.run_folder import RunRecord
 from unitprune.training import batch_norm, recovery
 from unitprune.training.checkpoints import Checkpointer, Periods
 from unitprune.training.hooks import Hook
@@ -28,8 +31,7 @@ from unitprune.training.narrowing import Narrowing
 from unitprune.training.summaries import Logger, Summaries
 from unitprune.utils import files
 
-_RESULTS = "results.json"
-_RESULTS_VERSION = 1
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,16 +58,6 @@ class Outcome:
     full_macs: int
     full_params: int
 
-    def save(self, model: keras.Model, plan: Plan) -> "Outcome":
-        """Writes the model, and beside it the plan, these figures and the config."""
-        folder = self.model_path.parent
-        figures = {k: x for k, x in vars(self).items() if k != "model_path"}
-        model_files.save_model(model, self.model_path)
-        files.write(folder / run_folder.PLAN, plan.to_json())
-        files.write(folder / _RESULTS, files.to_json(figures, _RESULTS_VERSION))
-        outdir.write_config(folder)
-        return dataclasses.replace(self, model_path=remote.address(self.model_path))
-
     def __str__(self) -> str:
         return (
             f"After {self.steps:,} training steps: test accuracy "
@@ -76,11 +68,35 @@ class Outcome:
         )
 
 
+_FIGURES = [field.name for field in dataclasses.fields(Outcome)[1:]]
+
+
+def save_outcome(
+    store: Store[Any],
+    setup: Setup,
+    narrow: Structure,
+    plan: Plan,
+    steps: int,
+    loss: float,
+    accuracy: float,
+) -> Outcome:
+    """Writes the final model, and beside it its plan, its figures and the config."""
+    path = store.folder / run_folder.MODEL
+    sizes = *assessment.sizes(narrow), *assessment.sizes(setup.structure)
+    outcome = Outcome(remote.address(path), steps, loss, accuracy, *sizes)
+    figures = {name: getattr(outcome, name) for name in _FIGURES}
+    model_files.save_model(narrow.model, path)
+    files.write(store.folder / run_folder.PLAN, plan.to_json())
+    files.write(store.folder / run_folder.RESULTS, files.to_json(figures, version=1))
+    store.save_config()
+    return outcome
+
+
 class Run:
     """Opens a run in a claimed folder. Nothing is written if it does not fit there.
 
     Args:
-        folder: The folder.
+        store: The folder.
         command: The experiment's name.
         setup: The model, uncompiled, and its data.
         settings: The experiment's own settings that the weights depend on.
@@ -91,7 +107,7 @@ class Run:
 
     def __init__(
         self,
-        folder: pathlib.Path,
+        store: Store[RunRecord],
         command: str,
         setup: Setup,
         settings: Mapping[str, Any],
@@ -99,7 +115,7 @@ class Run:
         periods: Periods,
         mixed_precision: bool,
     ) -> None:
-        self._folder, self._command = folder, command
+        self._store, self._command = store, command
         self._setup, self._periods = setup, periods
         self._mixed_precision = mixed_precision
         model = setup.model
@@ -113,23 +129,16 @@ class Run:
             "mixed_precision": mixed_precision,
             **setup.settings("seed", "batch_size", "shuffle_size"),
         }
-        record = run_folder.RunRecord(
-            command, model.name, setup.datasets.info, provenance.plain(settings)
+        self._checkpoint = self._begin_or_resume(
+            RunRecord(
+                command, model.name, setup.datasets.info, provenance.plain(settings)
+            )
         )
-        self._checkpoint = outdir.begin_or_resume(folder, record, model)
-        if self._checkpoint is not None:
-            done = recovery.saved_periods(folder)[-1]
-            if done > periods.count:
-                raise ValueError(
-                    f"The run in {folder} has made {done * periods.steps} steps, so it "
-                    f"cannot end at {periods.last_step}. Lengthen it, or use another "
-                    "--outdir."
-                )
         with backend.scope(model):
             model.compile(optimizer_slots.like(optimizer), jit_compile=False)
             model.optimizer.build(model.trainable_weights)
         self._evaluator = Evaluator(setup.structure.network, setup.collector.task)
-        self.summaries = Summaries(folder / "tb")
+        self.summaries = Summaries(store.folder / "tb")
 
     def logger(
         self,
@@ -147,8 +156,13 @@ class Run:
         """
 
         def report(step: int) -> None:
-            figures = reporting.evaluation(self._setup, self._evaluator)
-            for name, live in reporting.live_units(self._setup, layers or {}).items():
+            figures = {}
+            for prefix, subset in (("val", "subset_val2"), ("test", "subset_test")):
+                loss, accuracy, _ = self._evaluator(self._setup.examples[subset])
+                figures.update({f"{prefix}_loss": loss, f"{prefix}_acc": accuracy})
+            keep = masks.current(self._setup.structure)
+            for name, group in (layers or {}).items():
+                live = keep[group.ids]
                 figures[f"{name}_sparsity"] = float(np.mean(~live))
                 self.summaries.image(
                     step, f"{name}_mask_bias", live.reshape(1, 1, -1, 1)
@@ -167,14 +181,14 @@ class Run:
         narrowing = Narrowing(
             setup.structure, batch_size, lambda model: loop.use(model)
         )
-        hooks = [*hooks, *[narrowing] * narrows]
+        hooks = [*hooks, narrowing] if narrows else hooks
         statistics = batch_norm.Statistics(
             setup.structure.network,
             lambda: setup.datasets.training_batches(0),
             setup.datasets.steps_per_epoch,
         )
         checkpointer = Checkpointer(
-            self._folder,
+            self._store.folder,
             self._periods,
             setup.plan,
             hooks,
@@ -193,7 +207,10 @@ class Run:
         if self._checkpoint is not None:
             plan = checkpointer.restore(self._checkpoint)
             masks.apply(setup.structure, planning.keep_of(setup.structure, plan))
-        outdir.write_config(self._folder)
+        self._store.save_config()
+        if outcome := self._earlier_outcome():
+            self.summaries.close()
+            return outcome
         self.summaries.text("architecture", setup.describe())
         first_step = int(setup.model.optimizer.iterations.numpy())
         loop.run(
@@ -204,22 +221,51 @@ class Run:
         statistics.fit()
         return self._finish()
 
+    def _begin_or_resume(self, record: RunRecord) -> pathlib.Path | None:
+        """Saves the record. Returns the checkpoint to go on from, if there is one."""
+        store, periods = self._store, self._periods
+        saved = recovery.saved_periods(store.folder)
+        if store.record is None or not saved:
+            # A start that was cut off leaves at most a part of one checkpoint.
+            indexes = sorted(path.name for path in store.folder.glob("ckpt-*.index"))
+            results = [run_folder.MODEL, run_folder.PLAN, *indexes[1:]]
+            store.refuse(results, "but no `checkpoint` file to resume from")
+            store.save(record)
+            model_files.save_model(self._setup.model, store.folder / run_folder.INITIAL)
+            return None
+        if store.record.command != record.command:
+            store.refuse([record.FILE_NAME], f"from `{store.record.command}`")
+        advice = "Only a run's length and logging may change."
+        store.require_same(store.record.settings, record.settings, advice)
+        if saved[-1] > periods.count:
+            raise ValueError(
+                f"The run in {store.folder} has made {saved[-1] * periods.steps} "
+                f"steps, so it cannot end at {periods.last_step}. Lengthen it, or use "
+                "another --outdir."
+            )
+        checkpoint = recovery.newest_whole(store.folder)
+        _log.info("Resuming from %s.", checkpoint)
+        store.save(record)  # The data may have moved.
+        return checkpoint
+
+    def _earlier_outcome(self) -> Outcome | None:
+        """That of a run which has already ended here, if its files are all there."""
+        folder, checkpoint = self._store.folder, self._checkpoint
+        model, results = folder / run_folder.MODEL, folder / run_folder.RESULTS
+        has_files = model_files.is_model(model) and (folder / run_folder.PLAN).exists()
+        if not (checkpoint and has_files and run_folder.is_final(checkpoint)):
+            return None
+        stored = files.from_json(results.read_bytes(), 1, _FIGURES, results)
+        outcome = Outcome(remote.address(model), *(stored[name] for name in _FIGURES))
+        return outcome if outcome.steps == self._periods.last_step else None
+
     def _finish(self) -> Outcome:
-        setup, folder = self._setup, self._folder
-        structure, steps = setup.structure, self._periods.last_step
+        setup, steps = self._setup, self._periods.last_step
         loss, accuracy, _ = self._evaluator(setup.examples["dataset_test"])
         self.summaries.scalars(steps, {"test_loss_all": loss, "test_acc_all": accuracy})
         self.summaries.close()
-        keep = masks.current(structure)
-        narrow = shrink.shrink(
-            structure, Edits(keep), setup.examples["subset_val"]
-        ).structure
-        outcome = Outcome(
-            folder / run_folder.MODEL,
-            steps,
-            loss,
-            accuracy,
-            *assessment.sizes(narrow),
-            *assessment.sizes(structure),
+        edits = Edits(masks.current(setup.structure))
+        narrow = shrink.shrink(setup.structure, edits, setup.examples["subset_val"])
+        return save_outcome(
+            self._store, setup, narrow.structure, setup.plan(), steps, loss, accuracy
         )
-        return outcome.save(narrow.model, setup.plan())

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import gin
@@ -68,13 +68,15 @@ class Setup:
     @functools.cached_property
     def examples(self) -> dict[str, Examples]:
         """The four fixed datasets by name, ready for the engine."""
-        return {
-            name: Examples(
-                self.model, _Lazy(self.datasets, name), part.count, workers=self.workers
-            ).cached(_CACHE_BYTES)
-            for name, part in self.datasets.parts.items()
-            if name != "dataset_train"
-        }
+        found = {}
+        for name, part in self.datasets.parts.items():
+            if name != "dataset_train":
+                batches = LazyDataset(self.datasets.streamed, name)
+                examples = Examples(
+                    self.model, batches, part.count, workers=self.workers
+                )
+                found[name] = examples.cached(_CACHE_BYTES)
+        return found
 
     @functools.cached_property
     def collector(self) -> Collector:
@@ -126,11 +128,11 @@ class Setup:
         return dataclasses.replace(self, structure=structure, added_biases=all_added)
 
 
-class _Lazy:
-    """A fixed dataset that is opened at its first use, as a sweep reads only some."""
+class LazyDataset:
+    """A dataset that is opened at its first use, and gives a new pass at each."""
 
-    def __init__(self, datasets: data.Datasets, name: str) -> None:
-        self._open = functools.cache(lambda: datasets.streamed(name))
+    def __init__(self, open_dataset: Callable[..., Iterable[Any]], *arguments: Any):
+        self._open = functools.cache(lambda: open_dataset(*arguments))
 
     def __iter__(self) -> Any:
         return iter(self._open())
@@ -206,6 +208,7 @@ def _open_data(
     recorded: data.DatasetInfo | None,
     options: dict[str, Any],
 ) -> data.Datasets:
+    """Opens the dataset that `names` or gin ask for, as it was `recorded` in a run."""
     bound = gin.get_bindings(data.get_datasets)
     for key, value in options.items():
         if bound.get(key, value) != value:
@@ -222,9 +225,8 @@ def _open_data(
         )
     wanted["dataset_name"] = asked[0] if asked else None
     if recorded is None:
-        return data.get_datasets(
-            **{**options, "dataset_name": (*asked, default_name)[0]}
-        )
+        options["dataset_name"] = wanted["dataset_name"] or default_name
+        return data.get_datasets(**options)
     inherited = {
         "dataset_name": recorded.name,
         "scaling": recorded.scaling,

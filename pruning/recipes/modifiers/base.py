@@ -130,7 +130,7 @@ class Modifier(pydantic.BaseModel):
         return f"{place}{type(self).__name__}"
 
     @contextlib.contextmanager
-    def blaming(self, field: str | None = None) -> Iterator[None]:
+    def locating_errors(self, field: str | None = None) -> Iterator[None]:
         """Puts the place in the recipe before the message of an error."""
         try:
             yield

@@ -36,7 +36,7 @@ class SparsificationLoggingModifier(Modifier):
             context.log.flush()
 
         return Action(
-            self._timing(context, self.update_frequency), update, lasting=True
+            self._timing(context, self.update_frequency), update, persistent=True
         )
 
 

@@ -92,20 +92,20 @@ class _Magnitude(Modifier):
         return Gradual(*ends, self.start, self.end_epoch, self.inter_func)(epoch)  # type: ignore[call-arg]
 
     def bind(self, context: Context) -> Pruning:
-        with self.blaming("end_epoch"):
+        with self.locating_errors("end_epoch"):
             if self.end_epoch < 0:
                 raise ValueError("gradual pruning needs an `end_epoch`, not -1.")
         timing = self._timing(context, self.update_frequency)
-        with self.blaming("mask_type"):
+        with self.locating_errors("mask_type"):
             if context.steps_per_epoch and self.init_sparsity != FROM_PARAM:
                 second = timing.start + (timing.every or 1)
                 for step in (timing.start, second):
                     for final in self._finals:
                         level = self.sparsity_at(context.epoch(step), final=final)
                         self._pattern.check_level(level)
-        with self.blaming("params" if self.params else "final_sparsity"):
+        with self.locating_errors("params" if self.params else "final_sparsity"):
             found = self._targets(context)
-        with self.blaming("scorer" if self.scorer else "repair"):
+        with self.locating_errors("scorer" if self.scorer else "repair"):
             repair = repairs.repair_name(self.repair or "none")
             sparsifier = Sparsifier(
                 context, found, self._is_global, self.scorer, repair
@@ -140,7 +140,7 @@ class _Magnitude(Modifier):
         if self.mask_type == "filter":
             found = filters.filter_targets(context.structure, chosen, named)
         else:
-            found = targets.loose_targets(chosen, self._pattern, named)
+            found = targets.ungrouped_targets(chosen, self._pattern, named)
         if not found:
             raise ValueError(f"it selects no parameter that {self.mask_type} can mask.")
         return found
@@ -209,7 +209,7 @@ class StructuredPruningModifier(_Magnitude):
                 )
             return [parameter for parameter in meant if parameter in pruned]
 
-        with self.blaming("param_groups"):
+        with self.locating_errors("param_groups"):
             sharing = [
                 {p for entry in names for p in members(entry)}
                 for names in self.param_groups or ()
@@ -228,11 +228,11 @@ class ConstantPruningModifier(Modifier):
     update_frequency: Epoch = -1.0
 
     def bind(self, context: Context) -> Pruning:
-        with self.blaming("params"):
+        with self.locating_errors("params"):
             chosen = selectors.select(
                 context.parameters, self.params or selectors.ALL_PRUNABLE
             )
-            found = targets.loose_targets(
+            found = targets.ungrouped_targets(
                 dict.fromkeys(chosen, math.nan), Pattern("unstructured")
             )
         sparsifier, timing = Sparsifier(context, found), self._timing(context, None)

@@ -48,7 +48,7 @@ class _Rate(Modifier):
     def bind(self, context: Context) -> Action:
         rates = [each.learning_rate for each in _optimizers(context.model)]
         if not all(isinstance(rate, keras.Variable) for rate in rates):
-            with self.blaming():
+            with self.locating_errors():
                 raise ValueError(
                     "the optimizer has a learning-rate schedule of its own. Compile "
                     "the model with a plain number as the rate."
@@ -231,7 +231,7 @@ class SetWeightDecayModifier(Modifier):
     constant_logging: bool = False
 
     def bind(self, context: Context) -> Action:
-        with self.blaming("weight_decay"):
+        with self.locating_errors("weight_decay"):
             for optimizer in _optimizers(context.model):
                 _decay_settings(optimizer, self.weight_decay)
 

@@ -30,12 +30,12 @@ class TrainableParamsModifier(Modifier):
 
     def bind(self, context: Context) -> Action:
         model, timing = context.model, self._timing(context, None)
-        with self.blaming("params"):
+        with self.locating_errors("params"):
             chosen = selectors.select(
                 context.parameters, self.params, self.params_strict
             )
         if optimizer_slots.is_multiple(model.optimizer):
-            with self.blaming():
+            with self.locating_errors():
                 raise ValueError(
                     "a `MultiOptimizer` cannot change which weights it trains. Compile "
                     "with one optimizer, or set `trainable` yourself before `compile`."
@@ -103,7 +103,7 @@ class DistillationModifier(Modifier):
                 stacklevel=2,
             )
             return None
-        with self.blaming("distill_output_keys"):
+        with self.locating_errors("distill_output_keys"):
             distillation = Distillation(
                 context.model,
                 context.teacher,

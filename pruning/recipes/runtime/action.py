@@ -73,7 +73,7 @@ class Action:
     Attributes:
         timing: When.
         update: Does it, given the step.
-        lasting: Whether what it did is in the weights or on the disk. If not, a
+        persistent: Whether what it did is in the weights or on the disk. If not, a
             resumed run repeats its last update.
         early: Whether its last update comes right after the step before, so that
             it is not lost where training ends there.
@@ -82,7 +82,7 @@ class Action:
 
     timing: Timing
     update: Callable[[int], None]
-    lasting: bool = False
+    persistent: bool = False
     early: bool = False
     done: int | None = None
 

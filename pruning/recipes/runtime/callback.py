@@ -215,7 +215,7 @@ class ScheduledCallback(Hook):
         """Repeats each last update before a step, which finds the masks again."""
         self.steps_done = step
         for due_step, action in self._due(step - 1):
-            if isinstance(action, Pruning) or not action.lasting:
+            if isinstance(action, Pruning) or not action.persistent:
                 action.update(due_step)
             action.done = due_step
 
@@ -245,5 +245,5 @@ class ScheduledCallback(Hook):
         self.steps_done = int(state["step"])
         for index, action in enumerate(self.actions):
             done = state["done"][index]
-            action.done = int(done) if action.lasting and done >= 0 else None
+            action.done = int(done) if action.persistent and done >= 0 else None
             action.set_state(storage.section(state, index))

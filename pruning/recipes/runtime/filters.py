@@ -67,8 +67,8 @@ def _targets(
         Target(blocks, _FILTER, max(chosen[p] for p in blocks), [group])
         for group, blocks in removable.items()
     ]
-    loose = [
-        Target(blocks, _FILTER, max(chosen[p] for p in blocks), loose=list(blocks))
+    ungrouped = [
+        Target(blocks, _FILTER, max(chosen[p] for p in blocks), ungrouped=list(blocks))
         for blocks in zeroed.values()
     ]
     masked = ~structure.keep_all()
@@ -83,9 +83,9 @@ def _targets(
         exempt = masked if parameter in named else masked | at_ends
         covered = ids is not None and exempt[ids].all()
         if not covered and id(parameter.variable) not in in_producers:
-            loose += targets.loose_targets({parameter: final}, _FILTER)
+            ungrouped += targets.ungrouped_targets({parameter: final}, _FILTER)
     places = {parameter: place for place, parameter in enumerate(chosen)}
-    return found + sorted(loose, key=lambda target: places[target.parameters[0]])
+    return found + sorted(ungrouped, key=lambda target: places[target.parameters[0]])
 
 
 def _productions(

@@ -22,7 +22,7 @@ class Sparsifier:
     Args:
         context: The model.
         targets: What is masked.
-        together: Whether the blocks of all targets are ranked together.
+        is_global: Whether the blocks of all targets are ranked together.
         scorer: Scores the units of groups, in place of their magnitude.
         repair_name: Repairs the consumers of groups.
     """
@@ -31,11 +31,11 @@ class Sparsifier:
         self,
         context: Context,
         targets: Sequence[Target],
-        together: bool = False,
+        is_global: bool = False,
         scorer: str | None = None,
         repair_name: str = "none",
     ) -> None:
-        self.context, self.targets, self._together = context, targets, together
+        self.context, self.targets, self._is_global = context, targets, is_global
         self._scorer = None if scorer is None else registry.find_scorer(scorer)
         self._repair = repair_name
         self._groups = [group for target in targets for group in target.groups]
@@ -48,30 +48,30 @@ class Sparsifier:
             biases.require_biases(context.structure, self._groups)
         if scorer:
             self._scores(self._statistics())  # Fails now, if it lacks anything.
-        loose = [p.variable for target in targets for p in target.loose]
-        masks.prepare(context.model, ((variable, None) for variable in loose))
+        ungrouped = [p.variable for target in targets for p in target.ungrouped]
+        masks.prepare(context.model, ((variable, None) for variable in ungrouped))
         if self._groups:
             masks.attach(context.structure, self._groups)
 
     def prune(self, levels: Sequence[float]) -> None:
         """Masks the lowest-scoring blocks of each target, up to its sparsity."""
-        counts = [np.count_nonzero(target.gone) for target in self.targets]
-        wanted = [x * len(t.gone) for x, t in zip(levels, self.targets, strict=True)]
-        if self._together and sum(counts) == round(sum(wanted)):
+        counts = [np.count_nonzero(target.masked) for target in self.targets]
+        wanted = [x * len(t.masked) for x, t in zip(levels, self.targets, strict=True)]
+        if self._is_global and sum(counts) == round(sum(wanted)):
             return
-        if not self._together and counts == list(map(round, wanted)):
+        if not self._is_global and counts == list(map(round, wanted)):
             return
         statistics = self._statistics()
         scores = self._scores(statistics)
-        if self._together:
-            gone = patterns.lowest(np.concatenate(scores), round(sum(wanted)))
-            chosen = np.split(gone, np.cumsum(list(map(len, scores)))[:-1])
+        if self._is_global:
+            masked = patterns.lowest(np.concatenate(scores), round(sum(wanted)))
+            chosen = np.split(masked, np.cumsum(list(map(len, scores)))[:-1])
         else:
             triples = zip(self.targets, scores, levels, strict=True)
             chosen = [target.pattern.choose(x, level) for target, x, level in triples]
-        for target, gone, x in zip(self.targets, chosen, scores, strict=True):
+        for target, masked, x in zip(self.targets, chosen, scores, strict=True):
             if target.pattern.keeps_one:
-                gone[np.argmax(x)] = False
+                masked[np.argmax(x)] = False
         self.assign(chosen, statistics)
 
     def assign(
@@ -85,19 +85,19 @@ class Sparsifier:
             if statistics:
                 repair = repairs.compute(self._repair, statistics, keep)
             apply.mask_and_repair(context.structure, keep, repair)
-        for target, gone in zip(self.targets, chosen, strict=True):
-            target.gone = gone
-            for parameter in target.loose:
+        for target, masked in zip(self.targets, chosen, strict=True):
+            target.masked = masked
+            for parameter in target.ungrouped:
                 mask = mask_of(parameter)
                 # It takes over from earlier runs, whose weights may have been replaced.
                 mask.holds = {k: v for k, v in mask.holds.items() if k[0] is context}
-                mask.hold((context, target), target.blocks[parameter].spread(~gone))
+                mask.hold((context, target), target.blocks[parameter].spread(~masked))
                 changed.append(mask)
         masks.enforce(context.model, changed)
 
     def release(self) -> None:
         """Lets all weights train again."""
-        self.assign([np.zeros_like(target.gone) for target in self.targets])
+        self.assign([np.zeros_like(target.masked) for target in self.targets])
 
     def zeros(self) -> list[np.ndarray]:
         """For each target, True for the blocks whose weights are all zero."""
@@ -106,10 +106,10 @@ class Sparsifier:
     def _keep(self, chosen: Sequence[np.ndarray]) -> Keep:
         """The model's units once these targets mask `chosen`. Others' masks stay."""
         keep = masks.current(self.context.structure)
-        for target, gone in zip(self.targets, chosen, strict=True):
+        for target, masked in zip(self.targets, chosen, strict=True):
             for group in target.groups:
                 shared = self.context.owners.setdefault(group, {None: ~keep[group.ids]})
-                shared[target] = gone
+                shared[target] = masked
                 keep[group.ids] = ~np.any(list(shared.values()), axis=0)
         return keep
 
@@ -158,7 +158,7 @@ class Pruning(Action):
         timing: Timing,
         update: Callable[[int], None],
     ) -> None:
-        super().__init__(timing, update, lasting=True, early=True)
+        super().__init__(timing, update, persistent=True, early=True)
         self.title, self.sparsifier = title, sparsifier
         self.starts: list[float] = []
         self.released = False
@@ -185,14 +185,16 @@ class Pruning(Action):
         targets = self.sparsifier.targets
         # `EarlyStopping` may have put back weights from before the last updates.
         held = [
-            t.gone & x for t, x in zip(targets, self.sparsifier.zeros(), strict=True)
+            t.masked & x for t, x in zip(targets, self.sparsifier.zeros(), strict=True)
         ]
-        restored = any((t.gone != x).any() for t, x in zip(targets, held, strict=True))
+        restored = any(
+            (t.masked != x).any() for t, x in zip(targets, held, strict=True)
+        )
         if restored:
             self.sparsifier.assign(held)
-        size = sum(len(target.gone) for target in targets)
+        size = sum(len(target.masked) for target in targets)
         reached = sum(map(np.count_nonzero, held)) / size
-        final = sum(target.final * len(target.gone) for target in targets) / size
+        final = sum(target.final * len(target.masked) for target in targets) / size
         finished = self.done is not None and self.done == self.timing.end
         close = abs(reached - final) * size <= len(targets) / 2
         if self.released or np.isnan(final) or close or (finished and not restored):
@@ -209,11 +211,11 @@ class Pruning(Action):
         )
 
     def get_state(self) -> dict[str, np.ndarray]:
-        gone = {f"gone_{i}": t.gone for i, t in enumerate(self.sparsifier.targets)}
+        masked = {f"gone_{i}": t.masked for i, t in enumerate(self.sparsifier.targets)}
         return {
             "starts": np.array(self.starts),
             "released": np.array(self.released),
-            **gone,
+            **masked,
         }
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
@@ -222,8 +224,8 @@ class Pruning(Action):
         chosen = [
             state.get(f"gone_{i}", np.zeros(0, bool)) for i in range(len(targets))
         ]
-        for target, gone in zip(targets, chosen, strict=True):
-            if not target.fits(gone):
+        for target, masked in zip(targets, chosen, strict=True):
+            if not target.fits(masked):
                 raise ValueError(
                     f"{self.title}: the stored mask of {target.parameters[0].name} "
                     "does not fit its weights, so the schedule cannot go on. Start a "

@@ -91,5 +91,5 @@ def restore_masks(sparsifier: Sparsifier, model: keras.Model, state: State) -> N
         parameter, blocks = next(iter(target.blocks.items()))
         mask = state["model"].get(names[id(parameter.variable)] + _MASK)
         known = None if mask is None else blocks.scores(mask.astype(float)) == 0
-        chosen.append(target.gone if known is None else known)
+        chosen.append(target.masked if known is None else known)
     sparsifier.assign(chosen)

@@ -45,19 +45,19 @@ class Target:
         pattern: The mask type.
         final: The sparsity that the recipe ends with.
         groups: The engine's groups that are masked, whole, for them.
-        loose: Those of the weights that are masked on their own.
-        gone: True for the blocks that this target has masked.
+        ungrouped: Those of the weights that are masked on their own.
+        masked: True for the blocks that this target has masked.
     """
 
     blocks: dict[Parameter, Blocks]
     pattern: Pattern
     final: float
     groups: list[Group] = dataclasses.field(default_factory=list)
-    loose: list[Parameter] = dataclasses.field(default_factory=list)
-    gone: np.ndarray = dataclasses.field(init=False)
+    ungrouped: list[Parameter] = dataclasses.field(default_factory=list)
+    masked: np.ndarray = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
-        self.gone = np.zeros(next(iter(self.blocks.values())).count, bool)
+        self.masked = np.zeros(next(iter(self.blocks.values())).count, bool)
 
     @property
     def parameters(self) -> list[Parameter]:
@@ -69,17 +69,17 @@ class Target:
         first, *rest = (x.scores(values(p)) for p, x in self.blocks.items())
         return sum(rest, first)
 
-    def fits(self, gone: np.ndarray) -> bool:
+    def fits(self, masked: np.ndarray) -> bool:
         """Whether a stored mask is of these blocks, to judge by the weights' zeros."""
-        if gone.shape != self.gone.shape:
+        if masked.shape != self.masked.shape:
             return False
         return (
             self.pattern.mask_type == "unstructured"
-            or not self.magnitudes()[gone].any()
+            or not self.magnitudes()[masked].any()
         )
 
 
-def loose_targets(
+def ungrouped_targets(
     chosen: Mapping[Parameter, float],
     pattern: Pattern,
     named: Collection[Parameter] = (),
@@ -97,7 +97,7 @@ def loose_targets(
             layout = layouts.find(parameter)
         if pattern.mask_type != "channel" or layout.channels or parameter in named:
             blocks = {parameter: pattern.blocks(parameter.name, layout)}
-            found.append(Target(blocks, pattern, final, loose=[parameter]))
+            found.append(Target(blocks, pattern, final, ungrouped=[parameter]))
     return found
 
 
@@ -108,7 +108,7 @@ def joined(
     for together in sharing:
         parts = [t for t in targets if set(t.parameters) & set(together)]
         blocks = {p: x for target in parts for p, x in target.blocks.items()}
-        names, sizes = ", ".join(p.name for p in blocks), {len(t.gone) for t in parts}
+        names, sizes = ", ".join(p.name for p in blocks), {len(t.masked) for t in parts}
         if len(sizes) > 1:
             raise ValueError(
                 f"{names} cannot share a mask: their widths differ ({sorted(sizes)})."
@@ -122,7 +122,7 @@ def joined(
             parts[0].pattern,
             max(t.final for t in parts),
             [g for t in parts for g in t.groups],
-            [p for t in parts for p in t.loose],
+            [p for t in parts for p in t.ungrouped],
         )
         targets = [*(t for t in targets if t not in parts), merged]
     return targets

@@ -1,14 +1,9 @@
-"""The reports that training runs write to TensorBoard at their log steps."""
+"""Trial cuts during training, whose rise in loss is logged."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from unitprune.experiments.common.setup import Setup
-from unitprune.graph.groups.structure import Group
-from unitprune.methods import masks
-from unitprune.methods.evaluation.evaluator import Evaluator
 from unitprune.methods.repair.registry import repair_name
 from unitprune.methods.scoring import registry, selection
 from unitprune.methods.scoring.layer_choice import Layers, choose_layers
@@ -33,21 +28,6 @@ def read_methods(argument: str, methods: Any) -> dict[registry.Scorer, list[str]
     return found
 
 
-def evaluation(setup: Setup, evaluator: Evaluator) -> dict[str, float]:
-    """Loss and accuracy on the two evaluation subsets."""
-    figures = {}
-    for prefix, name in (("val", "subset_val2"), ("test", "subset_test")):
-        loss, accuracy, _ = evaluator(setup.examples[name])
-        figures.update({f"{prefix}_loss": loss, f"{prefix}_acc": accuracy})
-    return figures
-
-
-def live_units(setup: Setup, layers: Mapping[str, Group]) -> dict[str, np.ndarray]:
-    """For each layer, True for the units that are not masked."""
-    keep = masks.current(setup.structure)
-    return {name: keep[group.ids] for name, group in layers.items()}
-
-
 class Probe:
     """How much the loss would rise if some layers were pruned now."""
 
@@ -61,32 +41,29 @@ class Probe:
     ) -> None:
         self._setup, self._fraction, self._seed = setup, fraction, seed
         self._methods = read_methods("probe_methods", methods)
-        self._groups = list(
-            dict.fromkeys(choose_layers(setup.structure, layers).values())
-        )
+        groups = choose_layers(setup.structure, layers).values()
+        self._groups = list(dict.fromkeys(groups))
         self._trials = Trials(setup.structure, self._groups, setup.collector.task)
 
     def __call__(self) -> dict[str, float]:
         """The penalties, by their tags. The model is not changed."""
         statistics = Statistics(self._setup.collector, self._groups, self._seed)
-        ladders = []
+        series = []
         for scorer, repairs in self._methods.items():
             keep = statistics.keep
             for group in self._groups:
                 scores = registry.score(scorer, statistics, group)
                 total = selection.count_for(self._fraction, group.width)
                 keep = selection.without_lowest(keep, group, scores, total)
-            ladders.append(CutSeries([statistics.keep, keep], repairs))
+            series.append(CutSeries([statistics.keep, keep], repairs))
         sets = [self._setup.examples[name] for name in ("subset_val2", "subset_test")]
-        results = self._trials.evaluate(statistics, sets, ladders)
+        results = self._trials.evaluate(statistics, sets, series)
         penalties = {}
         for (scorer, repairs), figures in zip(
             self._methods.items(), results, strict=True
         ):
             rises = figures[:, 1, :, 0] - figures[:, 0, :, 0]
-            for repair, (on_train, on_test) in zip(
-                repairs, rises.T.tolist(), strict=True
-            ):
+            for repair, on_train, on_test in zip(repairs, *rises.tolist(), strict=True):
                 suffix = _TAGS.get(repair, f"_{repair}")
                 tag = f"pruning_penalty{suffix}_{registry.scorer_name(scorer)}"
                 penalties.update({tag: on_train, f"{tag}_test": on_test})

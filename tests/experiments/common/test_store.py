@@ -1,15 +1,19 @@
 import pytest
 
 from unitprune.experiments import demo
-from unitprune.experiments.common import outdir
+from unitprune.experiments.common import store
+from unitprune.reports.sweep_table import Sweep
 
 
 @pytest.mark.parametrize("name", ["config.gin", "recipe.yaml"])
 def test_a_users_own_settings_are_not_replaced(name, tmp_path):
     (tmp_path / name).write_text("# Mine.")
 
-    with pytest.raises(FileExistsError, match=name), outdir.claimed(tmp_path):
-        outdir.write_config(tmp_path)
+    with (
+        pytest.raises(FileExistsError, match=name),
+        store.claim(tmp_path, Sweep) as claimed,
+    ):
+        claimed.save_config()
 
     assert (tmp_path / name).read_text() == "# Mine."
 
