@@ -3,6 +3,8 @@ VENV ?= .venv
 # Another supported Keras: make test VENV=.venv-3.15 PIN='keras==3.15.*'
 PIN ?= keras
 EXTRAS ?= dev
+# The PyTorch that `make test-extras` installs, and runs the zoo on.
+TORCH ?= torch==2.13.0
 LOWEST ?= .venv-lowest
 BIN := $(VENV)/bin
 
@@ -34,8 +36,9 @@ test: lint
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 # keras-hub needs Keras 3.15, so the extras get an environment of their own.
+# They also compare PyTorch and JAX with TensorFlow, on the whole zoo.
 test-extras:
-	$(MAKE) install VENV=.venv-extras EXTRAS=dev,hub,rl
+	$(MAKE) install VENV=.venv-extras EXTRAS=dev,hub,rl PIP_FLAGS='$(TORCH)'
 	.venv-extras/bin/pytest -q -n 2 --dist loadfile tests/extras
 
 # A fresh environment with every extra, and each requirement at its lower bound.

@@ -16,7 +16,8 @@ import numpy as np
 import scipy.optimize
 import tensorflow as tf
 
-from unitprune.backend import litert, random_states, sublayers
+from unitprune import backend
+from unitprune.backend import litert, sublayers
 from unitprune.backend.tensors import as_array
 from unitprune.graph.execution import tolerance
 from unitprune.graph.groups import discovery
@@ -146,7 +147,7 @@ def choose_format(path: pathlib.Path, name: str | None, int8: bool) -> str:
     return name
 
 
-@random_states.preserved()
+@backend.library_call()
 def export(
     model: keras.Model,
     path: files.PathLike,

@@ -172,3 +172,91 @@ def test_several_outputs_at_every_position_improve(layout):
     old, new = (tasks.evaluate(r.model, heads, validation) for r in (result, tuned))
     assert new[0] > old[0] and new[1] < old[1]
     assert tuned.report.after.metric == pytest.approx(new[0])
+
+
+def teacher_and_student(teacher_last, student_last):
+    """The student is large enough to follow the teacher exactly."""
+    kernel = np.random.default_rng(0).normal(size=(4, 3))
+    teacher = zoo.chain((4,), zoo.dense(kernel, activation=teacher_last))
+    student = zoo.chain((4,), keras.layers.Dense(3, student_last))
+    x = zoo.batch(teacher, 400)[0]
+    return teacher, student, x, x @ kernel
+
+
+@pytest.mark.parametrize(
+    ("teacher_last", "student_last"),
+    [("softmax", None), (None, "softmax"), ("sigmoid", None), (None, "sigmoid")],
+)
+def test_any_student_follows_in_its_own_form(teacher_last, student_last, tmp_path):
+    teacher, student, x, logits = teacher_and_student(teacher_last, student_last)
+    teacher.trainable = teacher_last is None
+    before = teacher.get_weights(), student.get_weights()
+
+    result = unitprune.finetune(
+        student, x, teacher=teacher, epochs=30, learning_rate=0.1
+    )
+
+    squash = keras.activations.get(teacher_last or student_last)
+    found = zoo.predict(result.model, x)
+    np.testing.assert_allclose(
+        found if student_last else squash(found), squash(logits), atol=0.02
+    )
+    assert result.report.agreements[0].value > 0.97
+    assert (result.report.before.macs, result.report.after.params) == (12, 15)
+    assert result.original is teacher and teacher.trainable == (teacher_last is None)
+    assert not (teacher.compiled or student.compiled or result.model.compiled)
+    np.testing.assert_equal((teacher.get_weights(), student.get_weights()), before)
+    result.report.save(tmp_path / "report.html")
+    assert "150 steps of fine-tuning" in (tmp_path / "report.html").read_text()
+
+
+def test_a_subclassed_student_is_judged_by_the_teachers_metric_and_can_go_on():
+    class Student(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = keras.layers.Dense(3)
+
+        def call(self, x):
+            return self.dense(x)
+
+    teacher, _, x, logits = teacher_and_student("softmax", None)
+    student, y = Student(), logits.argmax(axis=1)
+    student(x)
+    options = {"validation_data": (x, y), "metric": "sparse_categorical_crossentropy"}
+
+    first = unitprune.finetune(student, (x, y), teacher=teacher, learning_rate=0.03)
+    second = unitprune.finetune(first, (x, y), learning_rate=0.03, **options)
+
+    old, new = (
+        np.mean(keras.losses.sparse_categorical_crossentropy(y, r.model(x), True))
+        for r in (first, second)
+    )
+    assert new < old
+    assert second.report.after.metric == pytest.approx(new, rel=1e-4)
+
+
+def test_students_that_do_not_fit_are_refused():
+    teacher, student, x, _ = teacher_and_student("softmax", "sigmoid")
+    narrow = zoo.chain((4,), keras.layers.Dense(2))
+    other_input = zoo.chain((5,), keras.layers.Dense(3))
+
+    for model, given, message in [
+        (student, None, "needs a `teacher=`"),
+        (student, "big.keras", "`teacher` must be a Keras model, got str"),
+        ([student], teacher, "`student` must be one result of `prune"),
+        (student, teacher, "taken as softmax, but the student's ends in a sigmoid"),
+        (narrow, teacher, r"\(None, 3\), but the student's are float \(None, 2\)"),
+        (other_input, teacher, r"takes batches of shape \(None, 5\)"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            unitprune.finetune(model, x, teacher=given)
+
+
+def test_a_student_with_its_inputs_in_another_order_is_refused():
+    a, b = (keras.Input((2,), name=name) for name in "ab")
+    output = keras.layers.Dense(1)(a - b)
+    teacher, student = keras.Model([a, b], output), keras.Model([b, a], output)
+    x = zoo.batch(teacher, 20)[0]
+
+    with pytest.raises(ValueError, match="in another order"):
+        unitprune.finetune(student, {"a": x, "b": -x}, teacher=teacher)

@@ -3,12 +3,29 @@
 from unitprune.backend.functions import (
     compiled,
     dense,
-    gradient,
+    full_precision,
+    is_tensorflow,
+    library_call,
     scan,
     scope,
     select,
     wait,
     within,
 )
+from unitprune.backend.gradients import gradient, no_gradients, training_step
 
-__all__ = ["compiled", "dense", "gradient", "scan", "scope", "select", "wait", "within"]
+__all__ = [
+    "compiled",
+    "dense",
+    "full_precision",
+    "gradient",
+    "is_tensorflow",
+    "library_call",
+    "no_gradients",
+    "scan",
+    "scope",
+    "select",
+    "training_step",
+    "wait",
+    "within",
+]

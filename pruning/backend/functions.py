@@ -1,16 +1,57 @@
-"""Compiling, gradients and the few operations that differ between backends."""
+"""Compiling, and the few operations that differ between backends."""
 
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 
-from unitprune.backend.tensors import Tensor
+from unitprune.backend import gradients, random_states
+from unitprune.backend.tensors import Tensor, to_numpy
+from unitprune.utils.lazy_tensorflow import tf
 
 _TRACING = threading.RLock()
+
+
+def is_tensorflow() -> bool:
+    """Whether Keras computes with TensorFlow."""
+    return keras.backend.backend() == "tensorflow"
+
+
+@contextlib.contextmanager
+def library_call() -> Iterator[None]:
+    """Decorates a public call: it keeps the random states, and no autograd graph."""
+    with random_states.preserved(), gradients.no_gradients():
+        yield
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Within it, a GPU multiplies float32 in full, as checks of exactness need.
+
+    By default it may round the factors to TF32, which has three decimal digits.
+    """
+    with contextlib.ExitStack() as undo:
+        if is_tensorflow():
+            config = tf.config.experimental
+            before = config.tensor_float_32_execution_enabled()
+            undo.callback(config.enable_tensor_float_32_execution, before)
+            config.enable_tensor_float_32_execution(False)
+        elif keras.backend.backend() == "jax":
+            import jax
+
+            undo.enter_context(jax.default_matmul_precision("highest"))
+        else:
+            import torch
+
+            cudnn = torch.backends.cudnn
+            for kernels in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn):
+                undo.callback(
+                    setattr, kernels, "fp32_precision", kernels.fp32_precision
+                )
+                kernels.fp32_precision = "ieee"
+        yield
 
 
 def compiled(
@@ -22,10 +63,12 @@ def compiled(
     examples along the first axis of those in `batch`. On JAX, only a function whose
     `variables` are all given is compiled.
     """
-    if keras.backend.backend() != "tensorflow":
-        return function if variables is None else _jitted(function, variables)
-    import tensorflow as tf
-
+    if keras.backend.backend() == "jax" and variables is not None:
+        return _jitted(function, variables)
+    if not is_tensorflow():
+        return lambda *arguments: function(
+            *keras.tree.map_structure(keras.ops.convert_to_tensor, arguments)
+        )
     traces: dict[Any, Callable[..., Any]] = {}
 
     def run(batch: Any, *others: Any) -> Any:
@@ -48,8 +91,6 @@ def compiled(
 
 
 def _jitted(function: Callable[..., Any], variables: Sequence[keras.Variable]) -> Any:
-    if keras.backend.backend() != "jax":
-        return function
     import jax
 
     @jax.jit
@@ -66,26 +107,10 @@ def scan(step: Callable[[Any, Any], tuple[Any, Any]], start: Any, xs: Any) -> An
 
     On TensorFlow, `keras.ops.scan` wants outputs that are shaped like the carry.
     """
-    if keras.backend.backend() != "tensorflow":
+    if not is_tensorflow():
         return keras.ops.scan(step, start, xs)[1]
-    import tensorflow as tf
-
     _, example = step(start, tf.nest.map_structure(lambda x: x[0], xs))
     return tf.scan(lambda last, x: step(last[0], x), xs, (start, example))[1]
-
-
-def gradient(function: Callable[[Any], Tensor], at: Any) -> Any:
-    """The gradient of a scalar function at a nested structure of tensors."""
-    if keras.backend.backend() == "jax":
-        import jax
-
-        return jax.grad(function)(at)
-    import tensorflow as tf
-
-    with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(at)
-        value = function(at)
-    return tape.gradient(value, at, unconnected_gradients="zero")
 
 
 def dense(x: Tensor) -> Tensor:
@@ -95,32 +120,28 @@ def dense(x: Tensor) -> Tensor:
 
 
 def wait(tensors: Any) -> None:
-    """Returns once some tensors have been computed. On a CPU it copies nothing."""
+    """Returns once some tensors have been computed and are in the host's memory."""
     for tensor in keras.tree.flatten(tensors):
-        np.asarray(tensor)
+        to_numpy(tensor)
 
 
 def select(mask: Tensor, x: Tensor) -> Tensor:
     """`x` where a mask of ones and zeros is one. Elsewhere zero, even for a NaN."""
-    if keras.backend.backend() != "tensorflow":
+    if not is_tensorflow():
         return keras.ops.where(mask != 0, x, keras.ops.zeros((), x.dtype))
-    import tensorflow as tf
-
     # Unlike `where`, this kernel is vectorised.
     return tf.math.multiply_no_nan(x, tf.cast(mask, x.dtype))
 
 
 def scope(model: keras.Model) -> contextlib.AbstractContextManager[Any]:
     """Where to make variables that a model's training step uses."""
-    if keras.backend.backend() != "tensorflow":
+    if not is_tensorflow():
         return contextlib.nullcontext()
     return within(model.distribute_strategy)
 
 
 def within(strategy: Any) -> contextlib.AbstractContextManager[Any]:
     """The scope of a `tf.distribute` strategy, unless it is the one in force."""
-    import tensorflow as tf
-
     is_new = (
         not tf.distribute.has_strategy()
         and strategy is not tf.distribute.get_strategy()

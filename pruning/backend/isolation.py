@@ -17,6 +17,7 @@ import keras
 
 from unitprune.backend import keras_internals
 from unitprune.backend.tensors import Tensor
+from unitprune.utils.lazy_tensorflow import tf
 
 _SEED_STATE = "seed_generator_state"
 # Those of `tf.random` whose stateless versions take the same arguments after a seed.
@@ -79,7 +80,6 @@ def _stateless_tf_samplers(seeds: Iterator[int]) -> Iterator[None]:
     if keras.backend.backend() != "tensorflow":
         yield
         return
-    import tensorflow as tf
 
     def place() -> tuple[int, Any]:
         return threading.get_ident(), tf.compat.v1.get_default_graph()

@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from unitprune.utils.lazy_tensorflow import tf
+
 _TRIAL = """
 import sys, numpy as np
 from ai_edge_litert.interpreter import Interpreter
@@ -49,8 +51,6 @@ def convert(
     representative: Callable[[], Iterator[Any]] | None,
 ) -> bytes:
     """A SavedModel's signatures as a LiteRT model: int8, given representative data."""
-    import tensorflow as tf
-
     converter = tf.lite.TFLiteConverter.from_saved_model(folder, list(signatures))
     if representative is not None:
         converter.optimizations = [tf.lite.Optimize.DEFAULT]

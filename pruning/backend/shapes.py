@@ -5,6 +5,8 @@ from typing import Any
 
 import keras
 
+from unitprune.utils.lazy_tensorflow import tf
+
 Shape = Sequence[int | None]
 
 
@@ -23,8 +25,6 @@ def inside(
 def _in_tensorflow(
     function: Callable[..., Any], shapes: Sequence[Shape], dtypes: Sequence[str]
 ) -> list[Shape]:
-    import tensorflow as tf
-
     specs = list(map(tf.TensorSpec, shapes, dtypes))
     graph = tf.function(lambda xs: function(xs)).get_concrete_function(specs).graph
     definition = graph.as_graph_def(add_shapes=True)

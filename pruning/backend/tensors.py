@@ -9,7 +9,9 @@ Tensor = Any
 
 
 def to_numpy(x: Tensor) -> np.ndarray:
-    """A tensor as an array, which on a CPU may share its memory."""
+    """A tensor or variable on any device as an array, which may share its memory."""
+    if isinstance(x, keras.Variable):
+        return x.numpy()
     if keras.backend.backend() == "torch" and keras.ops.is_tensor(x):
         return keras.ops.convert_to_numpy(x)
     return np.asarray(x)

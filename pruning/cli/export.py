@@ -30,6 +30,7 @@ def _run(args: argparse.Namespace) -> object:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     paths = {"--output": args.output}
     files.require_apart(paths, model_flags.named_inputs(args))
+    startup.choose_tensorflow()
     reader = model_flags.open_reader(args, paths)
     from unitprune import exporting
 

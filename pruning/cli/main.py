@@ -9,6 +9,7 @@ from absl import logging as absl_logging
 from absl.flags import argparse_flags
 
 from unitprune.cli import demo, experiment, export, inspection, plot, prune
+from unitprune.utils import lazy_tensorflow
 
 _INTERRUPTED = 130
 
@@ -36,17 +37,14 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     return parser.parse_args(argv[1:] or ["--help"])
 
 
-def _tf_errors(*kinds: str) -> tuple[type[Exception], ...]:
-    tf = sys.modules.get("tensorflow")
-    return tuple(getattr(tf.errors, kind) for kind in kinds if tf)
-
-
 def _expected_errors() -> tuple[type[Exception], ...]:
     """Bad input, and what TensorFlow raises for damaged data or too little memory."""
     return (
         ValueError,
         OSError,
-        *_tf_errors("DataLossError", "NotFoundError", "ResourceExhaustedError"),
+        *lazy_tensorflow.errors(
+            "DataLossError", "NotFoundError", "ResourceExhaustedError"
+        ),
     )
 
 
@@ -60,7 +58,9 @@ def _run(args: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         print("\nInterrupted. Run the same command again to go on.", file=sys.stderr)
         return _INTERRUPTED
-    except _tf_errors("UnavailableError", "AbortedError", "CancelledError") as error:
+    except lazy_tensorflow.errors(
+        "UnavailableError", "AbortedError", "CancelledError"
+    ) as error:
         print(
             "unitprune: error: another worker has stopped or cannot be reached. Start "
             f"the same command again on all of them to go on. ({str(error)[-200:]})",

@@ -101,11 +101,17 @@ def open_reader(
         written: The command's outputs by flag. None may be a file that it reads.
         **options: For the `Reader`.
     """
-    startup.start_tensorflow(args.imports)
+    startup.start_keras(args.imports)
+    from unitprune import backend
     from unitprune.data import inputs
     from unitprune.models import model_load
 
     stored = model_load.Stored.find(args.model)
+    if not (stored.is_file or backend.is_tensorflow()):
+        raise ValueError(
+            f"{stored.path} is a checkpoint, which only TensorFlow reads. Give the "
+            "run's model.keras, or set KERAS_BACKEND=tensorflow."
+        )
     if any(each.exists() for each in written.values()):
         files.require_apart(written, [*stored.own_files(), *_data_files(args)])
     settings = {

@@ -1,4 +1,4 @@
-"""Starts TensorFlow for a command: quietly, and with its fastest CPU kernels."""
+"""Starts Keras for a command: quietly, and with TensorFlow's fastest CPU kernels."""
 
 import contextlib
 import gc
@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from unitprune.experiments.common import onednn
+from unitprune.utils.lazy_tensorflow import tf
 
 
 def choose_kernels(outdir: str | None = None) -> None:
@@ -25,14 +26,28 @@ def choose_kernels(outdir: str | None = None) -> None:
         os.environ.setdefault(onednn.VARIABLE, "1")
 
 
+def choose_tensorflow() -> None:
+    """Makes TensorFlow the backend. It must come before Keras's import."""
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+
+
 def start_tensorflow(imports: Sequence[str], outdir: str | None = None) -> None:
-    """Imports TensorFlow, for any run in `outdir`, and then the user's modules.
+    """`start_keras`, for the commands that run only on TensorFlow."""
+    choose_tensorflow()
+    start_keras(imports, outdir)
+
+
+def start_keras(imports: Sequence[str], outdir: str | None = None) -> None:
+    """Imports Keras on the user's backend, and then the user's modules.
 
     Set TF_CPP_MIN_LOG_LEVEL=0 to see what TensorFlow has to say.
+
+    Args:
+        imports: Names of modules, or paths of .py files.
+        outdir: The folder of a run whose kernels must be used again.
     """
-    os.environ["KERAS_BACKEND"] = "tensorflow"
     choose_kernels(outdir)
-    # Idle threads of NumPy and SciPy sleep at once, and leave the cores to TensorFlow.
+    # Idle threads of NumPy and SciPy sleep at once, and leave the cores to Keras.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # The import makes a million objects that live to the end. Searching them for
@@ -43,8 +58,8 @@ def start_tensorflow(imports: Sequence[str], outdir: str | None = None) -> None:
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
         with quietly():
-            importlib.import_module("tensorflow").config.list_physical_devices()
-            importlib.import_module("keras")
+            if importlib.import_module("keras").backend.backend() == "tensorflow":
+                tf.config.list_physical_devices()
     finally:
         for name in hidden:
             del sys.modules[name]

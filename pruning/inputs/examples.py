@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from unitprune.backend.tensors import to_numpy
-from unitprune.inputs.signature import graph_ends
+from unitprune.inputs.signature import graph_ends, input_names
 from unitprune.utils import progress
 from unitprune.utils.workers import ALONE, Workers
 
@@ -74,11 +74,7 @@ class Examples:
         # A subclassed model fixes neither the sizes nor the dtypes of its inputs.
         self._is_free = outputs is None
         self._inputs = keras.tree.flatten(structure)
-        self._names = (
-            sorted(structure)
-            if isinstance(structure, Mapping)
-            else [x.name for x in self._inputs]
-        )
+        self._names = input_names(model)
         self._data = _Replay(data) if isinstance(data, Iterator) and not once else data
         self.count, self.workers = count, workers
 
@@ -305,7 +301,7 @@ def _arrays(labels: Any) -> Any:
 
 def _fit(values: Any, declared: keras.KerasTensor, any_size: bool) -> np.ndarray:
     """Checks the values for one input. Like Keras, it adds a last axis of size 1."""
-    x = np.asarray(values)
+    x = to_numpy(values)
     if x.ndim == len(declared.shape) - 1 and declared.shape[-1] == 1:
         x = x[..., None]
     if x.ndim != len(declared.shape) or any(

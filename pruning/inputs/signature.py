@@ -1,5 +1,6 @@
 """Which models have a graph to follow, and what goes in and out of it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -52,6 +53,14 @@ def graph_ends(model: Any) -> tuple[Any, Any]:
             "call it once on a batch of data."
         )
     return _declared(shapes, "input"), None
+
+
+def input_names(model: keras.Model) -> list[str]:
+    """The inputs' keys, or else their own names, in Keras's flat order."""
+    inputs = graph_ends(model)[0]
+    if isinstance(inputs, Mapping):
+        return sorted(inputs)
+    return [x.name for x in keras.tree.flatten(inputs)]
 
 
 def _declared(shapes: Any, name: str) -> Any:

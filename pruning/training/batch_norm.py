@@ -10,9 +10,10 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
+from unitprune import backend
 from unitprune.backend import keras_internals, sublayers
+from unitprune.backend.tensors import Tensor, to_numpy
 from unitprune.graph.execution.network import Network
 
 # More examples cost more time, and make the statistics hardly any better.
@@ -55,14 +56,12 @@ class Statistics:
     def fit(self) -> None:
         """Sets them to the statistics of the batches. Nothing else changes."""
         # A recipe can freeze layers, and a trace holds the flags that it was made with.
-        learning = tuple(layer.trainable for layer in self._layers)
-        if not any(learning):
+        trainable = tuple(layer.trainable for layer in self._layers)
+        if not any(trainable):
             return
-        if learning not in self._traces:
-            self._traces[learning] = tf.function(
-                self._forward, autograph=False, reduce_retracing=True
-            )
-        sizes, found = zip(*self._measure(self._traces[learning]), strict=True)
+        if trainable not in self._traces:
+            self._traces[trainable] = backend.compiled(self._forward, [])
+        sizes, found = zip(*self._measure(self._traces[trainable]), strict=True)
         for index, layer in enumerate(self._layers):
             if layer.trainable:
                 means, variances = (
@@ -89,23 +88,23 @@ class Statistics:
         for variable, value in zip(self.variables, values, strict=True):
             variable.assign(value)
 
-    def _measure(self, forward: Any) -> Iterator[tuple[int, list[tf.Tensor]]]:
+    def _measure(self, forward: Any) -> Iterator[tuple[int, list[np.ndarray]]]:
         """Each batch's size and its own statistics, in the order of `variables`."""
         others = self._model.non_trainable_variables
-        places = {id(variable): place for place, variable in enumerate(others)}
+        positions = {id(variable): index for index, variable in enumerate(others)}
         # Plain tensors, so that under a strategy every worker computes the same alone.
         weights, state = (
-            [tf.constant(variable.numpy()) for variable in variables]
+            [keras.ops.convert_to_tensor(variable.numpy()) for variable in variables]
             for variables in (self._model.trainable_variables, others)
         )
         count = 0
         for _, (x, _) in zip(range(self._steps), self._batches(), strict=False):
-            state, size = forward(weights, state, x), len(keras.tree.flatten(x)[0])
-            yield size, [state[places[id(variable)]] for variable in self.variables]
+            state, size = forward(x, weights, state), len(keras.tree.flatten(x)[0])
+            yield size, [to_numpy(state[positions[id(v)]]) for v in self.variables]
             if (count := count + size) >= _EXAMPLES:
                 return
 
-    def _forward(self, weights: Any, state: Any, x: Any) -> list[tf.Tensor]:
+    def _forward(self, x: Any, weights: Any, state: Any) -> list[Tensor]:
         with contextlib.ExitStack() as undo:
             for layer in self._layers:  # The average is then the last batch's value.
                 undo.enter_context(keras_internals.patch(layer, momentum=0.0))

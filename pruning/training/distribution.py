@@ -1,18 +1,22 @@
 """`tf.distribute` strategies by name."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import json
 import os
 from typing import Any, TypeAlias
 
+import keras
 import numpy as np
-import tensorflow as tf
 
+from unitprune import backend
 from unitprune.utils import checks
+from unitprune.utils.lazy_tensorflow import tf
 from unitprune.utils.workers import ALONE, Workers
 
-Choice: TypeAlias = str | tf.distribute.Strategy | None
+Choice: TypeAlias = "str | tf.distribute.Strategy | None"
 _NAMES = ("mirrored", "mirrored:N", "multi_worker")
 
 
@@ -69,13 +73,29 @@ def local_replicas(strategy: tf.distribute.Strategy) -> int:
     )
 
 
+def replicas(model: keras.Model) -> int:
+    """The number of replicas that train a model together, in all processes."""
+    if not backend.is_tensorflow():
+        return 1
+    return model.distribute_strategy.num_replicas_in_sync
+
+
+def own_share(batch: Any, strategy: tf.distribute.Strategy) -> tuple[Any, tf.Tensor]:
+    """A replica's share of its process's batch, and that one's size over the mean."""
+    context, local = tf.distribute.get_replica_context(), local_replicas(strategy)
+    first = context.replica_id_in_sync_group % local
+    batch = tf.nest.map_structure(lambda x: x[first::local], batch)
+    size = tf.cast(tf.shape(tf.nest.flatten(batch)[0])[0], tf.float32)
+    return batch, size / context.all_reduce("mean", size)
+
+
 def workers_of(choice: Choice) -> Workers:
     """The processes of a strategy, or of the one that a name stands for."""
-    return _team(find_strategy(choice))
+    return _workers(find_strategy(choice))
 
 
 @functools.cache
-def _team(strategy: tf.distribute.Strategy) -> Workers:
+def _workers(strategy: tf.distribute.Strategy) -> Workers:
     local = local_replicas(strategy)
     if (size := strategy.num_replicas_in_sync // local) == 1:
         return ALONE
@@ -85,12 +105,12 @@ def _team(strategy: tf.distribute.Strategy) -> Workers:
 
     def total(values: np.ndarray) -> np.ndarray:
         mine = np.asarray(values, np.float64)
-        parts = strategy.experimental_distribute_values_from_function(
+        shares = strategy.experimental_distribute_values_from_function(
             lambda context: tf.constant(
                 mine * (context.replica_id_in_sync_group % local == 0)
             )
         )
-        return strategy.reduce("sum", parts, axis=None).numpy()
+        return strategy.reduce("sum", shares, axis=None).numpy()
 
     return Workers(
         int(strategy.experimental_local_results(numbers)[0]) // local, size, total

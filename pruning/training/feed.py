@@ -1,16 +1,17 @@
 """Users' data, in any form that Keras takes, as training batches for the loop."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
+from unitprune import backend
 from unitprune.inputs.examples import Chunk, Examples
 from unitprune.inputs.sampling import Seen
 from unitprune.inputs.signature import graph_ends
 from unitprune.methods.task.description import Targets
+from unitprune.utils.lazy_tensorflow import tf
 
 # A dataset is shuffled within blocks of this size. Sorted batches would give batch
 # norm wrong statistics.
@@ -35,6 +36,7 @@ class Batches:
         held_out: Examples to leave out.
 
     Attributes:
+        size: The batch size, which is smaller if the data is.
         steps: The batches in an epoch.
     """
 
@@ -51,21 +53,27 @@ class Batches:
         self._layout, self._held_out = graph_ends(model)[0], held_out
         left_out = 0 if held_out is None else len(held_out.keys)
         count = steps * size if steps else self._examples.size() - left_out
-        self._size = min(size, count)
-        self.steps = count // self._size
+        self.size = min(size, count)
+        self.steps = count // self.size
         first = self._examples.first(1)
         fitting = _BLOCK_BYTES // sum(x.nbytes for x in first.inputs)
-        self._block_size = max(self._size, min(fitting, count + left_out))
-        self._signature = tf.nest.map_structure(
-            lambda x: tf.TensorSpec((None, *x.shape[1:]), _dtype(x)), self._pair(first)
-        )
+        self._block_size = max(self.size, min(fitting, count + left_out))
+        self._example = self._pair(first)
 
-    def dataset(self, seed: int) -> tf.data.Dataset:
-        """Endless batches of inputs and `Targets`."""
-        return tf.data.Dataset.from_generator(
-            lambda: map(self._pair, self._chunks(np.random.default_rng(seed))),
-            output_signature=self._signature,
-        ).prefetch(2)
+    def dataset(self, seed: int) -> Iterable[tuple[Any, Targets]]:
+        """Endless inputs and `Targets`. On TensorFlow, it is a `tf.data.Dataset`."""
+
+        def batches() -> Iterator[tuple[Any, Targets]]:
+            return map(self._pair, self._chunks(np.random.default_rng(seed)))
+
+        if not backend.is_tensorflow():
+            return batches()
+        specs = tf.nest.map_structure(
+            lambda x: tf.TensorSpec((None, *x.shape[1:]), _dtype(x)), self._example
+        )
+        return tf.data.Dataset.from_generator(batches, output_signature=specs).prefetch(
+            2
+        )
 
     def _chunks(self, rng: np.random.Generator) -> Iterator[Chunk]:
         examples = self._examples
@@ -74,10 +82,10 @@ class Batches:
             blocks = examples.endless_chunks(self._block_size)
             for block in examples.batches() if examples.is_one_batch else blocks:
                 order = rng.permutation(self._trained_rows(block))
-                for start in range(0, len(order), self._size):
-                    rows = np.sort(order[start : start + self._size])
+                for start in range(0, len(order), self.size):
+                    rows = np.sort(order[start : start + self.size])
                     # A few examples at the end would make a poor batch for batch norm.
-                    if is_first or 2 * len(rows) > self._size:
+                    if is_first or 2 * len(rows) > self.size:
                         yield examples.cast(block.take(rows))
                     is_first = False
 
@@ -86,8 +94,8 @@ class Batches:
         if self._held_out is None:
             return np.arange(block.size)
         starts = range(0, block.size, self._block_size)
-        parts = (block.part(start, start + self._block_size) for start in starts)
-        is_held = [self._held_out.among(self._examples.cast(part)) for part in parts]
+        pieces = (block.part(start, start + self._block_size) for start in starts)
+        is_held = [self._held_out.among(self._examples.cast(piece)) for piece in pieces]
         return np.flatnonzero(~np.concatenate(is_held))
 
     def _pair(self, chunk: Chunk) -> tuple[Any, Targets]:

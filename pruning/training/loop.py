@@ -1,21 +1,22 @@
-"""The one training loop."""
+"""The one training loop, for every backend."""
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
 
+from unitprune import backend
 from unitprune.backend import keras_internals
-from unitprune.data.split import untuned
+from unitprune.backend.tensors import Tensor, to_numpy
 from unitprune.methods.task.description import Targets, Task
 from unitprune.training import distribution, kernels, precision
 from unitprune.utils import progress
+from unitprune.utils.lazy_tensorflow import tf
 
 # From a batch's inputs, its targets and the flat outputs to each example's loss.
-Loss = Callable[[Any, Targets, Sequence[tf.Tensor]], tf.Tensor]
+Loss = Callable[[Any, Targets, Sequence[Tensor]], Tensor]
 
 
 def supervised(task: Task) -> Loss:
@@ -30,6 +31,7 @@ class Loop:
     `lr` and `x` (the batch's first input). As under `fit`, they may wrap the model's
     `compute_loss`, and `make_train_function(force=True)` gets them a new trace.
     `mixed_precision` applies to the steps alone: hooks measure in float32.
+    `teacher` is a model that the loss runs too, if there is one.
     """
 
     def __init__(
@@ -38,9 +40,12 @@ class Loop:
         loss: Loss,
         hooks: Sequence[keras.callbacks.Callback],
         mixed_precision: bool = False,
+        teacher: keras.Model | None = None,
     ) -> None:
         self._example_losses, self._hooks = loss, hooks
-        self._hooked, self._mixed_precision = model, mixed_precision
+        self._hooked_model = model
+        self._mixed_precision = mixed_precision
+        self._teacher = teacher
         for hook in hooks:
             hook.set_model(model)
         self.use(model)
@@ -54,10 +59,16 @@ class Loop:
 
     def _trace(self) -> None:
         self._traced_with = self._model.train_function
-        # No XLA: on a CPU it more than doubles the time of a step.
-        self._update = tf.function(self._step, autograph=False, reduce_retracing=True)
+        also_read = self._teacher.variables if self._teacher else []
+        self._learn = backend.training_step(self._batch_loss, self._model, also_read)
+        self._update = self._step
+        if backend.is_tensorflow():
+            # No XLA: on a CPU it more than doubles the time of a step.
+            self._update = tf.function(
+                self._step, autograph=False, reduce_retracing=True
+            )
 
-    def run(self, batches: tf.data.Dataset, last_step: int, title: str | None) -> None:
+    def run(self, batches: Iterable[Any], last_step: int, title: str | None) -> None:
         """Trains until the optimizer has made `last_step` updates in all.
 
         Args:
@@ -66,12 +77,12 @@ class Loop:
             last_step: Where to stop.
             title: For the progress bar. None shows none.
         """
-        with keras_internals.patch(self._hooked, compute_loss=self._loss):
+        with keras_internals.patch(self._hooked_model, compute_loss=self._loss):
             self._run(batches, last_step, title)
 
-    def _run(self, batches: tf.data.Dataset, last_step: int, title: str | None) -> None:
+    def _run(self, batches: Iterable[Any], last_step: int, title: str | None) -> None:
         first_step = int(self._model.optimizer.iterations.numpy())
-        iterator = iter(untuned(batches))
+        iterator = _iterator(batches)
         for hook in self._hooks:
             hook.on_train_begin()
             hook.on_epoch_begin(0)
@@ -85,7 +96,7 @@ class Loop:
                     self._trace()
                 with self._precision():
                     figures, x = self._update(iterator)
-                loss, lr = figures.numpy().tolist()
+                loss, lr = to_numpy(figures).tolist()
                 if not math.isfinite(loss):
                     raise ValueError(
                         f"The training loss is not finite at step {step}: it is "
@@ -100,46 +111,45 @@ class Loop:
             hook.on_epoch_end(0)
             hook.on_train_end()
 
-    def _loss(self, x: Any, y: Any, y_pred: Any, **unused: Any) -> tf.Tensor:
+    def _loss(self, x: Any, y: Any, y_pred: Any, **unused: Any) -> Tensor:
         targets = y if isinstance(y, Targets) else Targets({0: y}, {})
         each = self._example_losses(x, targets, keras.tree.flatten(y_pred))
-        loss = tf.reduce_mean(each)
+        loss = keras.ops.mean(each)
         for penalty in self._model.losses:
-            loss += tf.cast(tf.reduce_sum(penalty), loss.dtype)
-        return loss / self._model.distribute_strategy.num_replicas_in_sync
+            loss = loss + keras.ops.cast(keras.ops.sum(penalty), loss.dtype)
+        return loss / distribution.replicas(self._model)
 
-    def _step(self, iterator: Any) -> tuple[tf.Tensor, tf.Tensor]:
-        model, strategy = self._model, self._model.distribute_strategy
+    def _batch_loss(self, batch: Any) -> Tensor:
+        """One replica's share of the loss."""
+        model, weight = self._model, None
+        if distribution.replicas(model) > 1:
+            batch, weight = distribution.own_share(batch, model.distribute_strategy)
+        x, y = batch
+        y_pred = model(x, training=True)
+        loss = self._hooked_model.compute_loss(x=x, y=y, y_pred=y_pred)
+        if weight is None:
+            return loss
+        return tf.math.multiply_no_nan(loss, tf.cast(weight, loss.dtype))
+
+    def _step(self, iterator: Iterator[Any]) -> tuple[Tensor, Tensor]:
+        """Makes one update. Returns its loss and learning rate, and one input."""
         x, y = next(iterator)
-        lr = tf.cast(model.optimizer.learning_rate, tf.float32)
-        with kernels.fastest(model, synchronised=strategy.num_replicas_in_sync > 1):
-            loss = strategy.reduce(
-                "sum", strategy.run(self._learn, ((x, y),)), axis=None
+        lr = keras.ops.cast(self._model.optimizer.learning_rate, "float32")
+        learn = self._learn_on_replicas if backend.is_tensorflow() else self._learn
+        loss = keras.ops.cast(learn((x, y)), "float32")
+        return keras.ops.stack([loss, lr]), keras.tree.flatten(x)[0][:1]
+
+    def _learn_on_replicas(self, batch: Any) -> Tensor:
+        model, strategy = self._model, self._model.distribute_strategy
+        with kernels.fastest(model, synchronised=distribution.replicas(model) > 1):
+            return strategy.reduce(
+                "sum", strategy.run(self._learn, (batch,)), axis=None
             )
-        return tf.stack([tf.cast(loss, tf.float32), lr]), keras.tree.flatten(x)[0][:1]
-
-    def _learn(self, batch: Any) -> tf.Tensor:
-        """One replica's update. Returns its part of the loss."""
-        model, optimizer = self._model, self._model.optimizer
-        (x, y), weight = _own_share(batch, model.distribute_strategy)
-        with tf.GradientTape() as tape:
-            loss = self._hooked.compute_loss(x=x, y=y, y_pred=model(x, training=True))
-            loss = tf.math.multiply_no_nan(loss, tf.cast(weight, loss.dtype))
-            scaled = optimizer.scale_loss(loss)
-        weights = model.trainable_weights
-        optimizer.apply(tape.gradient(scaled, weights), weights)
-        return loss
 
 
-def _own_share(batch: Any, strategy: tf.distribute.Strategy) -> tuple[Any, Any]:
-    """A replica's part of its process's batch, and that part's size over the mean."""
-    if strategy.num_replicas_in_sync == 1:
-        return batch, 1.0
-    context, local = (
-        tf.distribute.get_replica_context(),
-        distribution.local_replicas(strategy),
-    )
-    first = context.replica_id_in_sync_group % local
-    batch = tf.nest.map_structure(lambda x: x[first::local], batch)
-    size = tf.cast(tf.shape(tf.nest.flatten(batch)[0])[0], tf.float32)
-    return batch, size / context.all_reduce("mean", size)
+def _iterator(batches: Iterable[Any]) -> Iterator[Any]:
+    if not backend.is_tensorflow():
+        return iter(batches)
+    from unitprune.data.split import untuned  # It imports TensorFlow.
+
+    return iter(untuned(batches))

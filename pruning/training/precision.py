@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
-import tensorflow as tf
 
+from unitprune import backend
 from unitprune.backend import sublayers
 from unitprune.graph.tracing import decomposition
+from unitprune.utils.lazy_tensorflow import tf
 
 _REWRITE = "auto_mixed_precision_onednn_bfloat16"
 _VECTOR = 16
@@ -33,6 +34,8 @@ def can_help(model: keras.Model) -> bool:
     reasons = [_obstacle(layer) for _, layer in sublayers.walk(model)]
     if not has_bfloat16():
         reasons = ["this processor has no bfloat16 instructions"]
+    if not backend.is_tensorflow():
+        reasons = ["`mixed_precision` is for the TensorFlow backend"]
     if reason := next(filter(None, reasons), None):
         logging.getLogger(__name__).warning("Training in float32: %s.", reason)
     return not reason

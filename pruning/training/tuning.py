@@ -1,12 +1,11 @@
-"""Fine-tunes a pruned model for a short while, with the full one as its teacher."""
+"""Fine-tunes a student for a short while, to follow its teacher."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from unitprune import backend
 from unitprune.backend import sublayers
@@ -21,8 +20,9 @@ from unitprune.training import batch_norm, kernels
 from unitprune.training.loop import Loop
 
 LEARNING_RATE = 3e-4
-_TEMPERATURE, _HARDNESS = 3, 0.9
-_WARM_UP = 0.05
+_TEMPERATURE = 3
+_TEACHER_SHARE = 0.9  # Of the loss. The labels have the rest.
+_WARM_UP_SHARE = 0.05
 
 
 class DistillationLoss:
@@ -35,7 +35,7 @@ class DistillationLoss:
     """
 
     def __init__(self, task: Task, labelled: Chunk | None = None) -> None:
-        self.task = task if labelled is None else _with_even_losses(task, labelled)
+        self.task = task if labelled is None else _with_scaled_losses(task, labelled)
         self._uses_labels = labelled is not None
         self._outputs = [output.source or output for output in task.outputs]
 
@@ -47,27 +47,31 @@ class DistillationLoss:
     def __call__(self, x: Any, targets: Targets, values: Sequence[Tensor]) -> Tensor:
         """The loss of each example. For a discrete output, `values` has its scores."""
         network, inputs = self.task.network, keras.tree.flatten(x)
-        with kernels.fastest(network.model):
+        with kernels.fastest(network.model), backend.no_gradients():
             wanted = [output.tensor for output in self._outputs]
             references = network.run(network.feed(inputs), wanted)
         distances = [
             weighting.example_means(
-                output.distance(tf.stop_gradient(old), new, _TEMPERATURE),
-                network.unpadded(output.tensor, old, inputs),
+                output.distance(
+                    keras.ops.stop_gradient(teacher_output),
+                    student_output,
+                    _TEMPERATURE,
+                ),
+                network.unpadded(output.tensor, teacher_output, inputs),
                 targets.weights.get(index),
             )
-            for index, (output, old, new) in enumerate(
+            for index, (output, teacher_output, student_output) in enumerate(
                 zip(self._outputs, references, values, strict=True)
             )
             if output.kind != "discrete"
         ]
-        distance = tf.add_n(distances) / len(distances)
+        distance = sum(distances[1:], distances[0]) / len(distances)
         if not self._uses_labels:
             return distance
-        own = tf.cast(self.task.example_losses(targets, values), distance.dtype)
-        return _HARDNESS * distance + (1 - _HARDNESS) * own
+        own = keras.ops.cast(self.task.example_losses(targets, values), distance.dtype)
+        return _TEACHER_SHARE * distance + (1 - _TEACHER_SHARE) * own
 
-    def on(self, student: Structure, data: Chunk) -> np.ndarray:
+    def evaluate(self, student: Structure, data: Chunk) -> np.ndarray:
         """A student's loss for each of some examples, in inference mode."""
         network = student.network
         tensors = [evidence.scores_behind(student, t) or t for t in network.outputs]
@@ -76,13 +80,14 @@ class DistillationLoss:
             inputs, targets = batch
             return self(inputs, targets, network.run(network.feed(inputs), tensors))
 
-        run = backend.compiled(example_losses)
+        variables = [*student.model.variables, *self.task.network.model.variables]
+        run = backend.compiled(example_losses, variables)
         chunks = Examples(student.model, data).chunks(self.task.network.chunk_size())
         found = [run((chunk.inputs, self.targets(chunk))) for chunk in chunks]
         return np.concatenate(list(map(as_array, found)))
 
 
-def _with_even_losses(task: Task, chunk: Chunk) -> Task:
+def _with_scaled_losses(task: Task, chunk: Chunk) -> Task:
     """Divides each regression's loss by what it is for other examples' predictions."""
     targets, compiled = task.targets(chunk), list(task.compiled)
     for index, labels in targets.labels.items():
@@ -104,30 +109,34 @@ def _with_even_losses(task: Task, chunk: Chunk) -> Task:
 def distil(
     student: Structure,
     loss: DistillationLoss,
-    batches: tf.data.Dataset,
+    batches: Iterable[Any],
     steps: int,
     learning_rate: float = LEARNING_RATE,
     mixed_precision: bool = False,
+    align: Callable[[Structure], Structure] = lambda student: student,
 ) -> Structure:
     """Trains a copy of the student with Adam, and returns it uncompiled.
 
     Args:
-        student: The pruned model. It is left untouched.
+        student: It is left untouched.
         loss: What it minimises.
         batches: Endless batches, as for `Loop`.
         steps: How many updates to make.
         learning_rate: The peak, after a short warm-up and before a cosine decay.
         mixed_precision: As for `Loop`.
+        align: Gives a student's outputs the form that the teacher's have.
     """
     copy = shrink.copy(student)
-    model, warm = _with_scores(copy), max(1, round(_WARM_UP * steps))
+    model = _with_scores(align(copy))
+    warm = max(1, round(_WARM_UP_SHARE * steps))
     rate = keras.optimizers.schedules.CosineDecay(
         0.0, max(1, steps - warm), warmup_target=float(learning_rate), warmup_steps=warm
     )
-    restore = _thaw(copy.model)
+    restore = _unfreeze(copy.model)
     model.compile(keras.optimizers.Adam(rate), jit_compile=False)
     model.optimizer.build(model.trainable_weights)
-    Loop(model, loss, [], mixed_precision).run(batches, steps, "fine-tuning")
+    loop = Loop(model, loss, [], mixed_precision, teacher=loss.task.network.model)
+    loop.run(batches, steps, "fine-tuning")
     batch_norm.Statistics(copy.network, lambda: batches, steps).fit()
     restore()
     return shrink.copy(copy)
@@ -156,7 +165,7 @@ def _with_scores(structure: Structure) -> keras.Model:
     return keras.Model(inputs, outputs)
 
 
-def _thaw(model: keras.Model) -> Callable[[], None]:
+def _unfreeze(model: keras.Model) -> Callable[[], None]:
     """Lets all but frozen batch norm train. Returns the function that undoes that."""
     layers = [layer for _, layer in sublayers.walk(model)]
     flags = [(each, each.trainable) for each in (*layers, *model.weights)]

@@ -19,7 +19,7 @@ def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
-    monkeypatch.setattr(startup, "start_tensorflow", lambda imports: None)
+    monkeypatch.setattr(startup, "start_keras", lambda imports: None)
     zoo.mlp().save("m.keras")
     np.save("x.npy", np.random.default_rng(0).normal(size=(64, 5)))
     parser = argparse.ArgumentParser()

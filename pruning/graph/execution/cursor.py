@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from unitprune.backend.tensors import Tensor
+from unitprune.backend.tensors import Tensor, to_numpy
 from unitprune.graph.execution.network import Network
 from unitprune.graph.execution.nodes import Node
 
@@ -24,7 +24,7 @@ class Cursor:
     def unpadded(self, tensor: int, x: Tensor) -> np.ndarray | None:
         """True for the time steps of a tensor's value that are no padding, or None."""
         found = self._network.unpadded(tensor, x, self._inputs)
-        return None if found is None else np.asarray(found)
+        return None if found is None else to_numpy(found)
 
     def get(self, wanted: Sequence[int]) -> list[Tensor]:
         """Computes these tensors, with the weights of the moment."""

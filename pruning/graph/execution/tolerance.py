@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from unitprune.backend.tensors import Tensor
+from unitprune.backend.tensors import Tensor, to_numpy
 from unitprune.graph.execution import vocabularies
 from unitprune.graph.execution.network import Network
 from unitprune.inputs.examples import Examples
@@ -22,7 +22,7 @@ def problem(full: Tensor, other: Tensor, limit: float) -> str | None:
     """How `other` differs from `full` where that is finite, if it does."""
     if full is None or other is None:
         return None if full is other else "one of them is missing"
-    expected, actual = np.asarray(full), np.asarray(other)
+    expected, actual = to_numpy(full), to_numpy(other)
     if expected.shape != actual.shape:
         return f"its shape is {actual.shape} instead of {expected.shape}"
     if expected.dtype.kind in "OSU":

@@ -16,6 +16,7 @@ from unitprune.backend import isolation, litert
 from unitprune.graph.groups.structure import Structure
 from unitprune.inputs.examples import Chunk
 from unitprune.utils import checks
+from unitprune.utils.lazy_tensorflow import tf
 
 RUNTIMES = ("keras", "litert", "litert_int8")
 _MOST_ROUNDS, _ROUNDS_PER_LOOK = 400, 20
@@ -57,9 +58,8 @@ class Runtime:
         if self.name not in RUNTIMES:
             raise ValueError(checks.unknown("runtime", self.name, RUNTIMES))
         checks.integers(1, batch_size=self.batch_size)
-        usable = keras.backend.backend() == "tensorflow"
         if self.name != "keras" and not (
-            usable and importlib.util.find_spec("ai_edge_litert")
+            backend.is_tensorflow() and importlib.util.find_spec("ai_edge_litert")
         ):
             raise ValueError(
                 "Timing in LiteRT needs the TensorFlow backend and ai_edge_litert. In "
@@ -101,8 +101,6 @@ def _compiled(job: Job) -> Runner:
 
 def _converted(jobs: Sequence[Job], int8: bool) -> list[Runner]:
     """One conversion serves all the jobs, since each takes seconds to start."""
-    import tensorflow as tf
-
     module, signatures, feeds = tf.Module(), {}, {}
     module.tracked = [variable.value for job in jobs for variable in job.variables]
     for number, job in enumerate(jobs):

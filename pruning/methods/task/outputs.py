@@ -137,7 +137,13 @@ def differentiable(outputs: Sequence[Output]) -> list[Output]:
 
 
 def kl_divergence(teacher: Tensor, student: Tensor, temperature: float = 1) -> Tensor:
-    """T² · KL(teacher ‖ student) of logits [..., classes], as in Hinton et al. 2015."""
+    """T² · KL(teacher ‖ student) of logits [..., classes], as in Hinton et al. 2015.
+
+    `keras.distillation.LogitsDistillation` does not fit. It gives only a batch's mean,
+    where masks, sample weights and the held-out check need each position's value. It
+    also clips probabilities at 1e-7, so a class that the student has lost gets no
+    gradient.
+    """
     p, q = (keras.ops.log_softmax(x / temperature) for x in (teacher, student))
     return temperature**2 * keras.ops.sum(keras.ops.exp(p) * (p - q), axis=-1)
 
