@@ -380,3 +380,49 @@ class Block(layers.Layer):
 def composite():
     blocks = Block(name="first"), Block(name="second")
     return chain((5,), layers.Dense(4, name="a"), *blocks, layers.Dense(3, name="out"))
+
+
+@model
+def pixel_shuffle():
+    inputs = keras.Input((4, 4, 2))
+    x = keras.ops.space_to_depth(conv(4, "a", activation="tanh")(inputs), 2)
+    x = keras.ops.depth_to_space(conv(20, "b", 1, activation="sigmoid")(x), 2)
+    return head(inputs, conv(4, "c", activation="tanh")(x))
+
+
+def with_lora(layer, rank=2):
+    """Gives a built layer an adapter that is not zero."""
+    layer.enable_lora(rank, 3, b_initializer=keras.initializers.HeUniform(0))
+
+
+@model
+def lora():
+    net = chain(
+        (4, 3),
+        layers.Conv1D(6, 2, activation="tanh", name="a"),
+        layers.EinsumDense("abc,cd->abd", (3, 5), "tanh", "d", name="b"),
+        layers.Flatten(),
+        layers.Dense(4, "sigmoid", name="c"),
+        layers.Dense(3, name="out"),
+    )
+    for name in ("a", "b", "c", "out"):
+        with_lora(net.get_layer(name))
+    return net
+
+
+@model
+def conv_lstm():
+    inputs = keras.Input((2, 5, 2))
+    x = layers.TimeDistributed(layers.Conv1D(4, 1, activation="sigmoid", name="a"))(
+        inputs
+    )
+    x = layers.ConvLSTM1D(5, 2, strides=2, name="b")(x)
+    return head(inputs, layers.Flatten()(x))
+
+
+@model
+def encoder_decoder():
+    inputs = keras.Input((4, 3))
+    _, state = layers.GRU(5, return_state=True, name="encoder")(inputs[:, :2])
+    decoder = layers.GRU(5, name="decoder")
+    return head(inputs, decoder(inputs[:, 2:], initial_state=state))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from unitprune.graph.execution.nodes import Node
-from unitprune.graph.groups.flow import Cost, Role
+from unitprune.graph.groups.facts import Cost, Role
 from unitprune.graph.groups.linear import Ids
 from unitprune.graph.groups.structure import Group, Keep, Structure
 
@@ -115,13 +115,13 @@ def by_group(structure: Structure) -> dict[str, tuple[int, int]]:
     totals = np.zeros((len(structure.groups) + 1, 2))
     for column, measure in enumerate(("macs", "params")):
         for cost, factors in _costs(structure, measure):
-            left: dict[int, float] = {}
+            remaining: dict[int, float] = {}
             for ids in factors:
                 for index, count in zip(
                     *np.unique(owner[ids], return_counts=True), strict=True
                 ):
-                    left[index] = left.get(index, 1) * (1 - count / len(ids))
-            for index, share in left.items():
+                    remaining[index] = remaining.get(index, 1) * (1 - count / len(ids))
+            for index, share in remaining.items():
                 totals[index, column] += cost * (1 - share)
     return {
         g.name: (round(x), round(y))
@@ -170,11 +170,8 @@ def by_width(structure: Structure, groups: Sequence[Group], measure: str) -> Wid
                 for ids in factors
                 if (owner[ids] < size).any()
             ]
-            first, second, *_ = (
-                *shares,
-                np.arange(size + 1) == size,
-                np.arange(size + 1) == size,
-            )
+            constant = np.arange(size + 1) == size
+            first, second, *_ = *shares, constant, constant
             form += cost * np.outer(first, second)
     form = (form + form.T) / 2
     form[size, size] += total - full @ form @ full
@@ -182,7 +179,7 @@ def by_width(structure: Structure, groups: Sequence[Group], measure: str) -> Wid
 
 
 def _costs(structure: Structure, measure: str) -> Iterator[tuple[float, Sequence[Ids]]]:
-    """Parts of a measure, each with the units that it grows in step with."""
+    """Parts of a measure, each with the units that it is proportional to."""
     if measure == "params":
         for weight in structure.weights.values():
             yield (

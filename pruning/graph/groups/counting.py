@@ -1,4 +1,4 @@
-"""What costs need and no rule tells: open sizes, and the MACs of any call."""
+"""Measures what no rule declares: open sizes, and the MACs of any call."""
 
 import dataclasses
 import warnings
@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from unitprune.backend import sequence_masks, sublayers
+from unitprune.backend import keras_internals, sequence_masks
 from unitprune.backend.macs import counter
 from unitprune.graph.execution import tolerance
 from unitprune.graph.execution.network import Network
@@ -36,7 +36,7 @@ def with_sizes(network: Network) -> Network:
 def call_macs(network: Network, node: Node) -> int | None:
     """The MACs of a call for the network's batch, or None if they cannot be known."""
     masked = network.masked.intersection(node.inputs)
-    # Those only may carry a mask. A layer can need it, or be unable to take one.
+    # Try with masks and without: a layer can need one, or be unable to take one.
     for tensors in (masked, ()) if masked else [()]:
         try:
             return _count(network, node, tensors)
@@ -47,7 +47,7 @@ def call_macs(network: Network, node: Node) -> int | None:
 
 def _count(network: Network, node: Node, masked: Collection[int]) -> int:
     if isinstance(node.op, keras.Layer):  # Whatever `call` stores goes to a copy.
-        node = dataclasses.replace(node, op=sublayers.twin(node.op))
+        node = dataclasses.replace(node, op=keras_internals.shallow_copy(node.op))
 
     def call(xs: list[Any]) -> list[Any]:
         inputs = [

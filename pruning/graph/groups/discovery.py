@@ -7,14 +7,14 @@ from typing import Any
 
 import keras
 import numpy as np
-import scipy.sparse
-import scipy.sparse.csgraph
 
 from unitprune.backend import sublayers
 from unitprune.graph.execution.network import Network
 from unitprune.graph.execution.nodes import Node, Ref
-from unitprune.graph.groups import counting, rules
-from unitprune.graph.groups.flow import Cost, Facts, Flow, Role, Units, UnitTable
+from unitprune.graph.groups import counting, numbering, rules
+from unitprune.graph.groups.call import label
+from unitprune.graph.groups.facts import Cost, Facts, Role, Units, UnitTable
+from unitprune.graph.groups.flow import Flow
 from unitprune.graph.groups.linear import Ids, Linear
 from unitprune.graph.groups.structure import Group, Structure
 from unitprune.graph.tracing import tracer
@@ -31,10 +31,22 @@ def find_groups(network: Network) -> Structure:
     """Finds the groups of a network."""
     _refuse_quantised(network.model)
     network = counting.with_sizes(network)
-    unit_table = UnitTable()
-    flows = [_declare(network, unit_table, node) for node in network.nodes]
-    _lock_exposed(network, unit_table, flows)
-    renamed, starts = _number_units(unit_table, flows)
+    table = UnitTable()
+    for node in network.nodes:
+        _run_rule(network, table, node)
+    _stop_shifts_without_batch(table)
+    _lock_outputs(network, table)
+    _lock_undeclared_weights(network, table)
+    renamed, starts = numbering.number_units(table)
+    locks = [(renamed[ids], reason) for ids, reason in table.locks]
+    return _with_groups(_without_groups(network, table, renamed), starts, locks)
+
+
+def _without_groups(
+    network: Network, table: UnitTable, renamed: np.ndarray
+) -> Structure:
+    """All that the rules declared, with the units' final ids."""
+    # An array that several declarations hold stays one array.
     cache: dict[int, Ids] = {}
 
     def rename(ids: Ids) -> Ids:
@@ -42,8 +54,8 @@ def find_groups(network: Network) -> Structure:
             cache[id(ids)] = renamed[ids]
         return cache[id(ids)]
 
-    facts = {flow.node: _renamed(flow.facts, rename) for flow in flows}
-    units = {t: Units(u.axis, rename(u.ids)) for t, u in unit_table.units.items()}
+    facts = {node: _renamed(each, rename) for node, each in table.facts.items()}
+    units = {t: Units(u.axis, rename(u.ids)) for t, u in table.units.items()}
     inner = {}
     for node in network.nodes:
         inner[node] = [
@@ -56,12 +68,10 @@ def find_groups(network: Network) -> Structure:
         key: dataclasses.replace(
             w, axes=tuple(None if a is None else rename(a) for a in w.axes)
         )
-        for key, w in unit_table.weights.items()
+        for key, w in table.weights.items()
     }
     count = int(renamed.max(initial=-1)) + 1
-    bare = Structure(network, (), facts, inner, units, weights, {}, {}, count, renamed)
-    locks = [(rename(ids), reason) for ids, reason in unit_table.locks]
-    return _with_groups(bare, starts, locks)
+    return Structure(network, (), facts, inner, units, weights, {}, {}, count, renamed)
 
 
 def _refuse_quantised(model: keras.Model) -> None:
@@ -74,175 +84,139 @@ def _refuse_quantised(model: keras.Model) -> None:
             )
 
 
-def _declare(network: Network, unit_table: UnitTable, node: Node) -> Flow:
-    flow = Flow(network, unit_table, node)
+def _run_rule(network: Network, table: UnitTable, node: Node) -> None:
+    """Runs a node's rule, and locks the units that it does not follow."""
+    flow = Flow(network, table, node)
     if rule := rules.find_rule(node.op):
         rule(node.op, flow)
     elif reason := network.reasons.get(id(node.op)):
-        flow.obstacle = (
+        flow.obstacle(
             f"{reason}. Move that part into a layer of its own, or register a rule "
             "with `unitprune.rule`"
         )
-    flow.facts.obstacle = flow.obstacle
-    if flow.facts.role is Role.OPAQUE and flow.facts.variables:
-        flow.facts.role = Role.OTHER
+    else:
+        rules.pixel_shuffle.recognize(node.op, flow)
+    facts = table.facts[node]
+    if facts.role is Role.OPAQUE and facts.variables:
+        facts.role = Role.OTHER
     for tensor in node.inputs:
-        if tensor in unit_table.units and tensor not in flow.followed:
-            flow.lock(unit_table.units[tensor].ids, f"{flow.label} {flow.obstacle}")
-    return flow
+        if tensor in table.units and tensor not in facts.followed:
+            flow.lock(table.units[tensor].ids, f"{flow.label} {facts.obstacle}")
 
 
-def _lock_exposed(network: Network, unit_table: UnitTable, flows: list[Flow]) -> None:
-    """Locks the model's outputs, and weights that a layer holds undeclared."""
+def _stop_shifts_without_batch(table: UnitTable) -> None:
+    """A repair cannot take rows of a tensor that all examples share."""
+    shared: set[int] = set()
+    for node, facts in table.facts.items():
+        if shared.intersection(node.inputs):
+            facts.passes_shift = False
+        if facts.drops_batch or shared.issuperset(node.inputs):
+            shared.update(node.outputs)
+
+
+def _lock_outputs(network: Network, table: UnitTable) -> None:
     for tensor in network.outputs:
-        if tensor in unit_table.units:
-            unit_table.locks.insert(
-                0, (unit_table.units[tensor].ids, "they are a model output")
-            )
-    for flow in flows:
-        declared = set(map(id, flow.facts.variables))
-        for variable in getattr(flow.node.op, "weights", ()):
-            weight = (
-                None
-                if id(variable) in declared
-                else unit_table.weights.get(id(variable))
-            )
-            for ids in weight.axes if weight else ():
-                if ids is not None:
-                    flow.lock(ids, f"{flow.label} shares their weights")
+        if tensor in table.units:
+            # A group shows the first of its reasons.
+            table.locks.insert(0, (table.units[tensor].ids, "they are a model output"))
 
 
-def _number_units(
-    unit_table: UnitTable, flows: list[Flow]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Gives tied ids one number, and each group one run of numbers.
-
-    Units are in one group if each tensor and weight has them equally often. So a
-    slice, or a sum with a concatenation, divides a layer's units into several.
-
-    Returns:
-        The new number of each declared id, and where each run starts, with its end.
-    """
-    ends = np.concatenate(
-        [np.empty((2, 0), int), *map(np.stack, unit_table.ties)], axis=1
-    )
-    edges = scipy.sparse.coo_array(
-        (np.ones(ends.shape[1], bool), tuple(ends)),
-        shape=(unit_table.count, unit_table.count),
-    )
-    _, labels = scipy.sparse.csgraph.connected_components(edges, directed=False)
-    unit = np.unique(labels, return_index=True)[1][labels]
-    runs = [
-        *(ids for flow in flows for ids in flow.facts.made),
-        *(units.ids for units in unit_table.units.values()),
-        *(
-            ids
-            for weight in unit_table.weights.values()
-            for ids in weight.axes
-            if ids is not None
-        ),
-        *(ids for ids, _ in unit_table.locks),
-    ]
-    rng, marks = np.random.default_rng(0), np.zeros(unit_table.count, np.uint64)
-    for ids in {id(ids): ids for ids in runs}.values():
-        np.add.at(marks, unit[ids], rng.integers(2**63, dtype=np.uint64))
-    _, firsts, kinds = np.unique(marks[unit], return_index=True, return_inverse=True)
-    keys, renamed = np.unique(
-        firsts[kinds] * unit_table.count + unit, return_inverse=True
-    )
-    starts = np.unique(keys // max(1, unit_table.count), return_index=True)[1]
-    return renamed, np.append(starts, len(keys))
+def _lock_undeclared_weights(network: Network, table: UnitTable) -> None:
+    """Locks the units of a weight that another layer holds without declaring it."""
+    for node, facts in table.facts.items():
+        declared = set(map(id, facts.variables))
+        for variable in getattr(node.op, "weights", ()):
+            if id(variable) in declared or id(variable) not in table.weights:
+                continue
+            reason = f"{label(network, node)} shares their weights"
+            axes = table.weights[id(variable)].axes
+            table.locks += [(ids, reason) for ids in axes if ids is not None]
 
 
 def _with_groups(
-    bare: Structure, starts: np.ndarray, locks: Sequence[tuple[Ids, str]]
+    structure: Structure, starts: np.ndarray, locks: Sequence[tuple[Ids, str]]
 ) -> Structure:
-    network, owner = bare.network, np.arange(len(starts) - 1).repeat(np.diff(starts))
+    """Adds a group for each range of ids in `starts` that some layer produces."""
+    network, facts = structure.network, structure.facts
+    owner = np.arange(len(starts) - 1).repeat(np.diff(starts))
 
-    def owners(ids: Ids) -> list[int]:
-        return list(dict.fromkeys(owner[ids].tolist()))
+    def by_group(pairs: Iterable[tuple[Ids, Any]]) -> dict[int, list[Any]]:
+        """For each group's index, the values that come with any of its units."""
+        found = collections.defaultdict(list)
+        for ids, value in pairs:
+            for index in dict.fromkeys(owner[ids].tolist()):
+                found[index].append(value)
+        return found
 
-    producers, consumers = collections.defaultdict(list), collections.defaultdict(list)
-    locked, inexact = dict[int, str](), dict[int, str]()
-    for node in network.nodes:
-        for ids in bare.facts[node].made:
-            for index in owners(ids):
-                producers[index].append(node)
-        for each in (node, *bare.inner[node]):
-            linear = bare.facts[each].linear
-            for index in (
-                owners(linear.inputs) if linear and each.inputs[0] in bare.units else ()
-            ):
-                consumers[index].append(each)
-        for ids, reason in _inexact(bare, node):
-            for index in owners(ids):
-                inexact.setdefault(
-                    index,
-                    f"{network.name(node)!r} ({type(node.layer).__name__}) {reason}",
-                )
-    for ids, reason in locks:
-        for index in owners(ids):
-            locked.setdefault(index, reason)
-    groups = [
-        Group(
+    producers = by_group((ids, n) for n in network.nodes for ids in facts[n].made)
+    consumers = by_group(
+        (structure.input_ids(each), each)
+        for node in network.nodes
+        for each in (node, *structure.inner[node])
+        if facts[each].linear and each.inputs[0] in structure.units
+    )
+    inexact = by_group(pair for n in network.nodes for pair in _inexact(structure, n))
+    locked = by_group(locks)
+    groups = {}
+    for index, (name, place) in _identities(structure, producers).items():
+        if not consumers[index] and not locked[index]:
+            inexact[index].append("no layer reads them")
+        groups[index] = Group(
             name=name,
             width=int(starts[index + 1] - starts[index]),
             producers=_names(network, producers[index]),
             consumers=_names(network, consumers[index]),
-            locked=locked.get(index),
-            inexact=inexact.get(
-                index,
-                None if consumers[index] or index in locked else "no layer reads them",
-            ),
+            locked=next(iter(locked[index]), None),
+            inexact=next(iter(inexact[index]), None),
             start=int(starts[index]),
             place=place,
         )
-        for index, (name, place) in _identities(bare, producers).items()
-    ]
     return dataclasses.replace(
-        bare,
-        groups=tuple(groups),
-        producers={
-            g: list(dict.fromkeys(producers[i]))
-            for g, i in zip(groups, producers, strict=True)
-        },
-        consumers={g: consumers[i] for g, i in zip(groups, producers, strict=True)},
+        structure,
+        groups=tuple(groups.values()),
+        producers={g: list(dict.fromkeys(producers[i])) for i, g in groups.items()},
+        consumers={g: consumers[i] for i, g in groups.items()},
     )
 
 
 def _inexact(structure: Structure, node: Node) -> Iterable[tuple[Ids, str]]:
     """The units for which zeroing is not known to be removal here, with the reason."""
     facts, units = structure.facts[node], structure.units
+    layer = label(structure.network, node)
     if facts.mixes:
-        yield (
-            (units.get(node.outputs[0]) or units[node.inputs[0]]).ids,
-            "mixes the units",
+        tensor = next(
+            t for t in (*facts.sums, *node.outputs, *node.inputs) if t in units
         )
+        yield units[tensor].ids, f"{layer} mixes the units"
     for tensor in structure.read_blindly(node):
-        yield units[tensor].ids, "has a rule with no `flow.product`"
+        yield units[tensor].ids, f"{layer} has a rule with no `flow.product`"
 
 
 def _identities(
     structure: Structure, producers: dict[int, list[Node]]
 ) -> dict[int, tuple[str, tuple[int, int]]]:
-    """Each group's name, and its place: which producer's it is, and which of those."""
+    """For each group's index, its `name` and its `place`."""
     network = structure.network
     making = [node for node in network.nodes if structure.facts[node].made]
     numbers = {node: number for number, node in enumerate(making)}
-    made = collections.Counter(
+    group_counts = collections.Counter(
         node for nodes in producers.values() for node in set(nodes)
     )
-    seen, taken, found = collections.Counter[Node](), set(), {}
+    seen = collections.Counter[Node]()
+    taken = set()
+    found = {}
     for index, nodes in producers.items():
-        seen[nodes[0]] += 1
-        # Only a layer that makes nothing else can lend its name.
-        names = (network.name(node) for node in nodes if made[node] == 1)
+        first = nodes[0]
+        seen[first] += 1
+        # Only a layer that produces no other group can lend its name.
+        names = (network.name(node) for node in nodes if group_counts[node] == 1)
         name = next((name for name in names if name not in taken), None)
-        number = seen[nodes[0]]
+        suffix = seen[first]
         while name is None or name in taken:
-            name, number = f"{network.name(nodes[0])}#{number}", number + 1
+            name = f"{network.name(first)}#{suffix}"
+            suffix += 1
         taken.add(name)
-        found[index] = name, (numbers[nodes[0]], seen[nodes[0]] - 1)
+        found[index] = name, (numbers[first], seen[first] - 1)
     return found
 
 

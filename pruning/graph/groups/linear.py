@@ -14,9 +14,10 @@ from unitprune.backend.tensors import Tensor
 Ids = np.ndarray
 # Indices of some examples, then of a position in each along every other axis.
 Picks = tuple[np.ndarray, ...]
+Transform = Callable[[Tensor], Tensor]
 
 
-def _same(x: Tensor) -> Tensor:
+def _identity(x: Tensor) -> Tensor:
     return x
 
 
@@ -33,28 +34,36 @@ class View:
 
     variable: keras.Variable
     shape: tuple[int, ...]
-    read: Callable[[Tensor], Tensor] = _same
-    write: Callable[[Tensor], Tensor] = _same
+    read: Transform = _identity
+    write: Transform = _identity
 
     @classmethod
-    def of(cls, variable: Any, shape: Sequence[int] | None = None) -> Any:
-        """A variable as it is, or reshaped. A view or None is returned as it is."""
-        if variable is None or isinstance(variable, View):
-            return variable
-        own = tuple(variable.shape)
-        if shape is None:
-            return cls(variable, own)
-        shape = tuple(
-            math.prod(own) // -math.prod(shape) if x < 0 else x for x in shape
+    def of(cls, source: "keras.Variable | View") -> "View":
+        """A variable as it is. A view is returned unchanged."""
+        return source if isinstance(source, View) else cls(source, tuple(source.shape))
+
+    def then(self, shape: Sequence[int], read: Transform, write: Transform) -> "View":
+        """A view of this view."""
+        return View(
+            self.variable,
+            tuple(shape),
+            lambda x: read(self.read(x)),
+            lambda x: self.write(write(x)),
         )
-        reshape = keras.ops.reshape
-        return cls(
-            variable, shape, lambda x: reshape(x, shape), lambda x: reshape(x, own)
+
+    def reshaped(self, shape: Sequence[int]) -> "View":
+        """The same values in another shape, of which one size may be -1."""
+        rest = math.prod(self.shape) // abs(math.prod(shape))
+        target = tuple(rest if size == -1 else size for size in shape)
+        return self.then(
+            target,
+            lambda x: keras.ops.reshape(x, target),
+            lambda x: keras.ops.reshape(x, self.shape),
         )
 
     @property
     def dtype(self) -> str:
-        """The variable's."""
+        """The variable's dtype."""
         return self.variable.dtype
 
     @property
@@ -63,7 +72,7 @@ class View:
         return self.read(keras.ops.convert_to_tensor(self.variable))
 
     def numpy(self) -> np.ndarray:
-        """Likewise, as an array."""
+        """`value`, as an array."""
         return keras.ops.convert_to_numpy(self.value)
 
     def stored(self, viewed: np.ndarray) -> np.ndarray:
@@ -109,6 +118,8 @@ class Linear:
         fit: The best repair that it can take: "any", "local" (a refit from the
             covariance alone) or "mean".
         with_bias: The settings that give the layer a bias. None if there are none.
+        window: The window of a convolution whose kernel is given as a matrix,
+            [window * inputs, outputs].
     """
 
     kernel: View
@@ -117,12 +128,13 @@ class Linear:
     outputs: Ids
     places: tuple[int, ...]
     product: Callable[[Tensor, Tensor], Tensor] = keras.ops.matmul
-    activation: Callable[[Tensor], Tensor] = _same
+    activation: Transform = _identity
     axis: int = -1
     kind: str = "dense"
     padded: bool = False
     fit: str = "any"
     with_bias: Mapping[str, Any] | None = None
+    window: tuple[int, ...] | None = None
 
     def apply(self, x: Tensor, kernel: Tensor = None) -> Tensor:
         """The product alone, at the precision of the weights."""
@@ -162,18 +174,18 @@ class Linear:
     def _sources(self) -> Callable[[tuple[int, ...]], np.ndarray]:
         """For an input's size, the position that each window reads. -1 is padding.
 
-        The product itself tells, on an image of numbers, so strides, dilation,
-        padding and transposition need no arithmetic here.
+        The product is run on an image whose pixels are numbered, with a one-hot
+        kernel. So strides, dilation, padding and transposition need no arithmetic.
         """
         window = self.kernel.shape[:-2]
-        slots = math.prod(window)
+        slots = math.prod(self.window or window)
 
         @functools.cache
         def find(size: tuple[int, ...]) -> np.ndarray:
             numbers = 1 + np.arange(math.prod(size), dtype=np.float32)
             image = np.moveaxis(numbers.reshape(1, *size, 1), -1, self.axis)
-            picker = np.eye(slots, dtype=np.float32).reshape(*window, 1, slots)
-            found = self.product(*map(keras.ops.convert_to_tensor, (image, picker)))
+            one_hot = np.eye(slots, dtype=np.float32).reshape(*window, -1, slots)
+            found = self.product(*map(keras.ops.convert_to_tensor, (image, one_hot)))
             return np.moveaxis(np.rint(found).astype(int), self.axis, -1)[0] - 1
 
         return find

@@ -13,7 +13,7 @@ from unitprune.backend.tensors import Tensor
 from unitprune.graph.execution.network import Network
 from unitprune.graph.execution.nodes import Entry, Node, Piece
 from unitprune.graph.groups import counting
-from unitprune.graph.groups.flow import Cost, Facts, Role, Units, Weight
+from unitprune.graph.groups.facts import Cost, Facts, Role, Units, Weight
 from unitprune.graph.groups.linear import Ids, Linear
 from unitprune.utils import checks
 
@@ -144,22 +144,21 @@ class Structure:
         return self.linear(node).inputs
 
     def producer_kernels(self, group: Group) -> list[tuple[keras.Variable, int]]:
-        """The kernels that make a group's units, each with the axis of those."""
+        """The kernels that make a group's units, each with its output axis."""
         found = {}
         for node in self.producers[group]:
             for variable in self.facts[node].variables:
-                axes = enumerate(self.weights[id(variable)].axes)
-                own = [
-                    axis
-                    for axis, ids in axes
-                    if ids is not None and group.holds(ids).any()
-                ]
-                if own and len(variable.shape) > 1 and variable.name != "bias":
-                    found[id(variable)] = variable, own[-1]
+                weight = self.weights[id(variable)]
+                axis = weight.output_axis
+                if (
+                    axis is not None
+                    and group.holds(np.asarray(weight.axes[axis])).any()
+                ):
+                    found[id(variable)] = variable, axis
         return list(found.values())
 
     def read_blindly(self, node: Node) -> list[int]:
-        """The inputs whose units a node's weights take in, in no declared product."""
+        """The inputs whose units a node's weights read, with no product declared."""
         facts = self.facts[node]
         if not facts.variables or facts.linear or facts.inner or facts.mixes:
             return []
@@ -186,14 +185,15 @@ class Structure:
             raise self._refusal(
                 name, f"a {type(node.layer).__name__} here has no units to remove"
             )
-        return [g for g in groups if not g.locked] or [
-            self.unlocked(groups[0], name)
-        ], ids
+        free = [group for group in groups if not group.locked]
+        return free or [self.unlocked(groups[0], name)], ids
 
     def named_ids(self, node: Node) -> Ids:
         """The units that a layer's name stands for: its heads, or its output's."""
         named, units = self.facts[node].named, self.units.get(node.outputs[0])
-        return named if named is not None else units.ids if units else np.zeros(0, int)
+        if named is not None:
+            return named
+        return units.ids if units else np.zeros(0, int)
 
     def groups_of(self, ids: Ids) -> list[Group]:
         """The groups that have any of these units."""
@@ -222,7 +222,7 @@ class Structure:
         )
 
     def maskable_group(self, name: str) -> Group:
-        """Likewise, where there must be just one."""
+        """The only group of a layer's output that can be masked."""
         group, *more = self.maskable_groups(name)
         if more:
             raise ValueError(
@@ -275,6 +275,8 @@ class Structure:
                 linear.apply(xs[0], kernels.get(node)), shifts.get(node)
             )
             return [self.finish(node, total, xs[0])]
+        if self.facts[node].sums:
+            return node(self._summed_inputs(node, xs, kernels))
         values: dict[int, tuple[Any, Tensor]] = {}
         for part in self.inner[node]:
             kernel, bias = self.linear(part).kernel, self.linear(part).bias
@@ -293,6 +295,20 @@ class Structure:
             return node(xs)
         with keras.StatelessScope(list(values.values())):
             return node(xs)
+
+    def _summed_inputs(
+        self, node: Node, xs: Sequence[Tensor], kernels: Mapping[Node, Tensor]
+    ) -> list[Tensor]:
+        """The inputs of a sum with no weights, each through its product's kernel."""
+        values = dict(zip(node.inputs, xs, strict=True))
+        for part in self.inner[node]:
+            if part in kernels:
+                tensor = part.inputs[0]
+                x = values[tensor]
+                product = self.linear(part).apply(x, kernels[part])
+                product = keras.ops.cast(product, x.dtype)
+                values[tensor] = self.network.remask(tensor, product, x)
+        return [values[tensor] for tensor in node.inputs]
 
     def finish(self, node: Node, total: Tensor, x: Tensor) -> Tensor:
         """A linear node's output for an input `x`, from its product plus its bias."""

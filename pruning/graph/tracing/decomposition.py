@@ -9,15 +9,20 @@ from typing import Any
 
 import keras
 
-from unitprune.backend import sequence_masks, sublayers
+from unitprune.backend import keras_internals, sequence_masks, sublayers
 from unitprune.backend.tensors import Tensor
-from unitprune.graph.execution.nodes import Piece
-from unitprune.graph.groups.flow import channel_axis
+from unitprune.graph.execution.nodes import Arguments, Piece
 
 _layers = keras.layers
 ATTENTION = (_layers.MultiHeadAttention, _layers.GroupQueryAttention)
 SEPARABLE = (_layers.SeparableConv1D, _layers.SeparableConv2D)
-RECURRENT = (_layers.SimpleRNN, _layers.GRU, _layers.LSTM)
+CONV_LSTM = (_layers.ConvLSTM1D, _layers.ConvLSTM2D, _layers.ConvLSTM3D)
+RECURRENT = (_layers.SimpleRNN, _layers.GRU, _layers.LSTM, *CONV_LSTM)
+
+
+def channel_axis(layer: Any) -> int:
+    """The axis of the channels, for a layer with a `data_format`."""
+    return 1 if layer.data_format == "channels_first" else -1
 
 
 def projections(layer: Any) -> dict[str, Any]:
@@ -35,9 +40,11 @@ class Heads(Piece):
     def call(self, *args: Any, **kwargs: Any) -> Any:
         last = projections(self.layer)["attention_output"]
         swapped: dict[str, Any] = {
-            name: _flat for name, x in vars(self.layer).items() if x is last
+            name: _flat
+            for name, x in keras_internals.attributes(self.layer).items()
+            if x is last
         }
-        return sublayers.twin(self.layer, **swapped)(
+        return keras_internals.shallow_copy(self.layer, **swapped)(
             *args, **{**kwargs, "training": False}
         )
 
@@ -152,21 +159,37 @@ class Unfold(Piece):
 
 
 class States(Piece):
-    """A recurrent layer's state after each step. Only statistics ask for it."""
+    """A recurrent layer's state at each step. Only statistics ask for it.
 
-    def call(self, x: Tensor) -> Tensor:
+    That is the state after the step. If an initial state is given, it is the one
+    before the step, since the recurrent kernel reads the initial state too.
+    """
+
+    def call(self, x: Tensor, *initial: Tensor) -> Tensor:
         mask = sequence_masks.mask_of(x)
-        layer = sublayers.twin(
-            self.layer, return_sequences=True, return_state=False, stateful=False
-        )
-        states = layer(x, training=False)
+        layer = self._with_sequences()
+        states = layer(x, initial_state=list(initial) or None, training=False)
+        if initial:
+            first = keras.ops.cast(keras.ops.expand_dims(initial[0], 1), states.dtype)
+            states = keras.ops.concatenate([first, states[:, :-1]], axis=1)
         states = keras.ops.flip(states, 1) if layer.go_backwards else states
         return sequence_masks.with_mask(states, mask)
 
-    def compute_output_spec(self, x: keras.KerasTensor) -> keras.KerasTensor:
-        return keras.KerasTensor(
-            (*x.shape[:2], self.layer.units), self.layer.compute_dtype
+    def compute_output_spec(self, x: Any, *initial: Any) -> keras.KerasTensor:
+        shape = self._with_sequences().compute_output_shape(x.shape)
+        return keras.KerasTensor(shape, self.layer.compute_dtype)
+
+    def _with_sequences(self) -> Any:
+        return keras_internals.shallow_copy(
+            self.layer, return_sequences=True, return_state=False, stateful=False
         )
+
+
+def initial_states(arguments: Arguments) -> list[Any]:
+    """The initial states in a recurrent layer's call, the forward layer's first."""
+    args, kwargs = arguments
+    given = keras.tree.flatten([args[1:2], kwargs.get("initial_state")])
+    return [state for state in given if state is not None]
 
 
 def halves(op: Any) -> tuple[type[Piece], type[Piece]] | None:

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from unitprune.backend import sublayers
+from unitprune.backend import keras_internals, sublayers
 
 
 def replacement(layer: keras.Layer) -> Callable[..., Any] | None:
@@ -39,7 +39,7 @@ def _patches(layer: Any, images: Any) -> Any:
             "abc,bcd->abd", (1, width), dtype=layer.dtype_policy, name="class_token"
         )
         token.build(ones.shape)
-        sublayers.replace_variable(token, token.kernel, layer.class_token)
+        keras_internals.replace_variable(token, token.kernel, layer.class_token)
         x = ops.concatenate([token(ones), x], axis=1)
     positions = ops.cast(ones[:, 0], "int32") * np.arange(x.shape[1], dtype="int32")
     return x + layer.position_embedding(positions)
@@ -50,7 +50,9 @@ def _decoder(
 ) -> Any:
     """Causal self-attention and an MLP, with no cache and no encoder."""
     part = {each.name: each for each in sublayers.sublayers(layer)}
-    attention = _stock(part["self_attention"])
+    attention = keras_internals.as_base_class(
+        part["self_attention"], keras.layers.MultiHeadAttention
+    )
     mask = decoder_padding_mask
     if mask is not None:
         mask = keras.ops.cast(keras.ops.expand_dims(mask, 1), "bool")
@@ -70,12 +72,3 @@ def _decoder(
         else:
             x = norm(x + dropout(branch(x)))
     return x
-
-
-def _stock(cached: Any) -> keras.layers.MultiHeadAttention:
-    """Stock attention on the variables of keras-hub's cached one."""
-    kind = keras.layers.MultiHeadAttention
-    fresh = kind.from_config(kind.get_config(cached))
-    # What Keras notes about a layer's `call` must be the stock class's.
-    own = {k: x for k, x in vars(fresh).items() if "call" in k or k.endswith("_nodes")}
-    return sublayers.twin(cached, kind, **own)

@@ -1,21 +1,25 @@
 """Opens a subclassed model or a composite layer into a graph of its parts."""
 
+import contextlib
 import dataclasses
+import functools
 import inspect
 import itertools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
-from unitprune.backend import sublayers
+from unitprune.backend import keras_internals, sublayers
 from unitprune.graph.execution.nodes import Arguments, Ref, fill
-from unitprune.graph.tracing import calls, hub
+from unitprune.graph.tracing import calls, direct_weights, hub
 from unitprune.utils import checks
 
-# `call` may compute with the batch size, so it gets one that can be found again.
+# Composite layers that have a rule. Like leaf modules in torch.fx, they stay whole.
+LEAF_CLASSES: set[type] = set()
+# `call` may compute with the batch size. A prime one can be recognised afterwards.
 _BATCH = 101
 DRAWS = "changes a variable, or draws random numbers, in `call`"
 
@@ -38,10 +42,10 @@ class Opened:
     passing: frozenset[int]
     losses: tuple[str, ...]
 
-    def repaired(
+    def generalized(
         self, number: int, op: Any, arguments: Arguments
     ) -> tuple[Any, Arguments]:
-        """One of its calls, freed of the batch size and the mode of the trace."""
+        """One of its calls, without the batch size and the `training` of the trace."""
         args, kwargs = keras.tree.map_structure(_constant, arguments)
         if number in self.passing:
             kwargs = {key: x for key, x in kwargs.items() if key != "training"}
@@ -65,7 +69,9 @@ def is_composite(op: Any) -> bool:
     return plain and bool(sublayers.sublayers(op))
 
 
-def open_call(layer: keras.Layer, arguments: Arguments, declared: Any) -> Opened:
+def open_call(
+    layer: keras.Layer, arguments: Arguments, declared: Any, is_root: bool = False
+) -> Opened:
     """Traces a layer's `call`.
 
     Args:
@@ -73,27 +79,32 @@ def open_call(layer: keras.Layer, arguments: Arguments, declared: Any) -> Opened
         arguments: The call's, with a `Ref` for each tensor.
         declared: A spec for each of those tensors, in the structure that the
             graph's inputs should have.
+        is_root: Whether it is the whole model, which cannot stay closed. Weights
+            that it uses directly then become part of the graph.
     """
+    if is_root:
+        with contextlib.suppress(CannotOpen):  # As when `call` assigns a variable.
+            return _open(layer, arguments, declared, symbolic_weights=True)
+    return _open(layer, arguments, declared, symbolic_weights=False)
+
+
+def _open(
+    layer: keras.Layer, arguments: Arguments, declared: Any, symbolic_weights: bool
+) -> Opened:
     losses: list[str] = []
+    trace = functools.partial(
+        _trace, layer, arguments, declared, losses, symbolic_weights
+    )
     takes_training = "training" in inspect.signature(layer.call).parameters
-    fixed = not takes_training or arguments[1].get("training") is not None
-    view = _trace(layer, arguments, declared, None if fixed else False, losses)
+    is_mode_fixed = not takes_training or arguments[1].get("training") is not None
+    view = trace(training=None if is_mode_fixed else False)
     passing: set[int] = set()
-    if not fixed:
+    if not is_mode_fixed:
         try:
-            trained = _listing(_trace(layer, arguments, declared, True, losses))
+            in_training = _listing(trace(training=True))
         except CannotOpen:
-            trained = []
-        plain = _listing(view)
-        if [call[0] for call in trained] != [call[0] for call in plain]:
-            losses.append("does something else in training")
-        # Where the two differ, only an explicit False is known to be the caller's.
-        pairs = itertools.zip_longest(
-            plain, [] if losses else trained, fillvalue=(0, True)
-        )
-        passing = {
-            i for i, (a, b) in enumerate(pairs) if a[1] is False and b[1] is True
-        }
+            in_training = []
+        passing = _passing_calls(_listing(view), in_training, losses)
     used = {id(w) for op in view.operations for w in getattr(op, "weights", ())}
     if loose := [
         w.name for w in layer.weights if id(w) not in used and "float" in w.dtype
@@ -106,12 +117,34 @@ def open_call(layer: keras.Layer, arguments: Arguments, declared: Any) -> Opened
     return Opened(view, frozenset(passing), tuple(dict.fromkeys(losses)))
 
 
+class _Listed(NamedTuple):
+    """A call in a graph: what it computes, and the `training` that it is given."""
+
+    identity: Any
+    training: bool | None
+
+
+def _passing_calls(
+    at_inference: Sequence[_Listed], in_training: Sequence[_Listed], losses: list[str]
+) -> set[int]:
+    """The calls that are handed the caller's `training`. Notes other differences."""
+    if [x.identity for x in in_training] != [x.identity for x in at_inference]:
+        losses.append("does something else in training")
+    # If the traces cannot be compared, any explicit False is taken for the caller's.
+    return {
+        number
+        for number, call in enumerate(at_inference)
+        if call.training is False and (losses or in_training[number].training is True)
+    }
+
+
 def _trace(
     layer: keras.Layer,
     arguments: Arguments,
     declared: Any,
-    training: bool | None,
     losses: list[str],
+    symbolic_weights: bool,
+    training: bool | None,
 ) -> keras.Model:
     inputs = keras.tree.map_structure(
         lambda x: keras.Input(
@@ -122,15 +155,18 @@ def _trace(
     args, kwargs = fill(arguments, keras.tree.flatten(inputs))
     if training is not None:
         kwargs = {**kwargs, "training": training}
-    # Whatever `call` stores goes to a twin, and whatever it assigns to the scope.
-    twin = sublayers.twin(
+    # Whatever `call` stores goes to a copy, and whatever it assigns to the scope.
+    copy = keras_internals.shallow_copy(
         layer, add_loss=lambda loss: losses.append("calls `add_loss`")
     )
+    if symbolic_weights:
+        source = keras.tree.flatten(inputs)[0]
+        copy = direct_weights.SymbolicWeights(layer, source).stand_in(copy)
     call: Callable[..., Any] = hub.replacement(layer) or type(layer).call
     try:
         with keras.StatelessScope() as scope, warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            view = keras.Model(inputs, call(twin, *args, **kwargs), name=layer.name)
+            view = keras.Model(inputs, call(copy, *args, **kwargs), name=layer.name)
     except Exception as error:  # A user's `call` can raise anything.
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:160]
         raise CannotOpen(f"has a `call` that cannot be traced ({cause})") from None
@@ -139,8 +175,8 @@ def _trace(
     return view
 
 
-def _listing(view: keras.Model) -> Sequence[tuple[Any, Any]]:
-    """What each call of a graph is, and the `training` that it is given."""
+def _listing(view: keras.Model) -> list[_Listed]:
+    """A graph's calls, in a form that can be compared between traces."""
     found, numbers = [], itertools.count()
 
     def describe(x: Any) -> Any:
@@ -152,12 +188,8 @@ def _listing(view: keras.Model) -> Sequence[tuple[Any, Any]]:
         rest = args, {key: x for key, x in kwargs.items() if key != "training"}
         # A stand-in for a layer is made anew in each trace, on the same variables.
         which = type(op), list(map(id, getattr(op, "weights", ())))
-        found.append(
-            (
-                (which, list(map(describe, keras.tree.flatten(rest)))),
-                kwargs.get("training"),
-            )
-        )
+        identity = which, list(map(describe, keras.tree.flatten(rest)))
+        found.append(_Listed(identity, kwargs.get("training")))
         return keras.tree.map_structure(lambda _: Ref(next(numbers)), op.output)
 
     calls.visit(view, [Ref(next(numbers)) for _ in view.inputs], record)

@@ -1,37 +1,18 @@
 """Turns a Keras model into a `Network`."""
 
-import graphlib
-import heapq
 from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 
-from unitprune.backend import sublayers
-from unitprune.graph.execution import fixed_batch, tolerance, vocabularies
+from unitprune.graph.execution import tolerance, vocabularies
 from unitprune.graph.execution.network import Network
-from unitprune.graph.execution.nodes import (
-    Arguments,
-    Entry,
-    Node,
-    Piece,
-    Ref,
-    Scope,
-    Step,
-    Whole,
-    fill,
-    refs,
-)
-from unitprune.graph.groups import rules
-from unitprune.graph.tracing import calls, decomposition, subclasses, verify
-from unitprune.graph.tracing.subclasses import CannotOpen, Opened
+from unitprune.graph.tracing import subclasses, verify
+from unitprune.graph.tracing.recorder import Recorder, Shape, refusal
 from unitprune.inputs.examples import Examples
-from unitprune.inputs.signature import graph_ends, has_graph
+from unitprune.inputs.signature import graph_ends
 
-Shape = tuple[int, ...]
-Path = tuple[str, ...]
-_UNFAITHFUL = "computes something else than the graph that its `call` gives"
+_MISMATCH = "computes something else than the graph that its `call` gives"
 
 
 def trace(model: keras.Model, examples: Examples | None = None) -> Network:
@@ -57,7 +38,7 @@ def trace(model: keras.Model, examples: Examples | None = None) -> Network:
 def trace_like(model: keras.Model, network: Network) -> Network:
     """Traces a rebuilt model at the input sizes of its original's network."""
     shapes = [network.specs[t].shape[1:] for t in network.inputs]
-    return _Tracer(dict(network.closed), network.texts).network(
+    return Recorder(dict(network.closed), network.texts).network(
         model, _declared(model, shapes, None), shapes
     )
 
@@ -70,14 +51,14 @@ def trace_at(
     first = examples.first(vocabularies.TEXT_EXAMPLES).inputs if examples else []
     texts = vocabularies.some_texts(first)
     while True:
-        network = _Tracer(closed, texts).network(model, declared, shapes)
+        network = Recorder(closed, texts).network(model, declared, shapes)
         probe = tolerance.probe(network, examples)
-        if (culprit := verify.first_unfaithful(network, probe)) is None:
+        if (culprit := verify.first_mismatch(network, probe)) is None:
             return network
         if culprit is model:
             is_random = subclasses.DRAWS in network.losses
-            raise _refusal(model, subclasses.DRAWS if is_random else _UNFAITHFUL)
-        closed[type(culprit)] = _UNFAITHFUL
+            raise refusal(model, subclasses.DRAWS if is_random else _MISMATCH)
+        closed[type(culprit)] = _MISMATCH
 
 
 def _declared(
@@ -101,283 +82,3 @@ def _declared(
         )
     ]
     return keras.tree.pack_sequence_as(declared, specs)
-
-
-def _refusal(model: keras.Model, reason: Any) -> ValueError:
-    return ValueError(
-        f"Cannot follow model {model.name!r}: it {reason}. Write its `call` with "
-        "layers and `keras.ops` alone, and move the rest into a layer of its own, "
-        "which is then left as it is."
-    )
-
-
-def _in_order(ranks: dict[Node, tuple[int, ...]]) -> tuple[Node, ...]:
-    """The nodes in the order of `model.layers`, as far as that order can run."""
-    nodes = list(ranks)
-    makers = {t: index for index, node in enumerate(nodes) for t in node.outputs}
-    sorter = graphlib.TopologicalSorter(
-        {i: [makers[t] for t in n.inputs if t in makers] for i, n in enumerate(nodes)}
-    )
-    sorter.prepare()
-    ready: list[tuple[tuple[int, ...], int]] = []
-    ordered = []
-    while sorter.is_active():
-        for index in sorter.get_ready():
-            heapq.heappush(ready, (ranks[nodes[index]], index))
-        _, index = heapq.heappop(ready)
-        ordered.append(nodes[index])
-        sorter.done(index)
-    return tuple(ordered)
-
-
-class _Tracer:
-    """Records a model's calls.
-
-    Args:
-        closed: The classes of composite layers that stay whole, each with the reason.
-        texts: Some examples for the layers that split text.
-    """
-
-    def __init__(self, closed: dict[type, str], texts: np.ndarray) -> None:
-        self._closed, self._texts = closed, texts
-        self._fixed_batch: int | None = None
-        # The tensors that may be None when the model is called.
-        self._optional: set[int] = set()
-        # Each node's place among its model's operations, after that model's own.
-        self._ranks: dict[Node, tuple[int, ...]] = {}
-        self._rank: list[int] = []
-        self._specs: list[keras.KerasTensor] = []
-        # Each tensor's shape with the sizes that the model leaves open, if any matter.
-        self._open_specs: list[keras.KerasTensor] | None = None
-        self._made: dict[Any, Any] = {}
-        self._reasons: dict[int, str] = {}
-
-    def network(
-        self, model: keras.Model, declared: Any, shapes: Sequence[Shape]
-    ) -> Network:
-        flat = keras.tree.flatten(declared)
-        layers = [layer for _, layer in sublayers.walk(model)]
-        is_open = any(None in x.shape[1:] for x in flat) or any(
-            map(vocabularies.has_open_length, layers)
-        )
-        if is_open and any(map(subclasses.is_composite, layers)):
-            self._open_specs = []
-        sizes = (x.shape[0] for x in flat if x.shape[0])
-        self._fixed_batch = next(sizes, None) or fixed_batch.of_states(model)
-        batch = self._fixed_batch or 1
-        inputs = [
-            self._add(keras.KerasTensor((batch, *shape), x.dtype), x)
-            for x, shape in zip(flat, shapes, strict=True)
-        ]
-        opened = None
-        arguments: Arguments = (keras.tree.pack_sequence_as(declared, inputs),), {}
-        if not has_graph(model):
-            try:
-                opened = subclasses.open_call(model, arguments, declared)
-            except CannotOpen as error:
-                raise _refusal(model, error) from None
-        root = self._walk(model, (), inputs, ((), {}), opened, arguments)
-        losses = opened.losses if opened else ()
-        nodes, specs = _in_order(self._ranks), tuple(self._specs)
-        return Network(
-            root,
-            nodes,
-            specs,
-            self._reasons,
-            self._closed,
-            losses,
-            self._fixed_batch,
-            self._texts,
-        )
-
-    def _add(self, spec: keras.KerasTensor, open_spec: keras.KerasTensor) -> Ref:
-        self._specs.append(spec)
-        if self._open_specs is not None:
-            self._open_specs.append(open_spec)
-        return Ref(len(self._specs) - 1)
-
-    def _once(self, key: Any, make: Any) -> Any:
-        """One object for all calls of a shared layer."""
-        if key not in self._made:
-            self._made[key] = make()
-        return self._made[key]
-
-    def _walk(
-        self,
-        model: Any,
-        path: Path,
-        inputs: list[Ref],
-        arguments: Arguments,
-        opened: Opened | None,
-        own_arguments: Arguments,
-    ) -> Scope:
-        """Records the calls of a model, or of the graph that a layer was opened to."""
-        # A plain view: cloning would compile a compiled model's clone.
-        view = opened.view if opened else keras.Model(*graph_ends(model), name="view")
-        places = {id(op): place for place, op in enumerate(view.operations)}
-        steps: list[Step] = []
-
-        def visit(op: Any, given: Arguments) -> Any:
-            self._rank.append(places[id(op)])
-            if opened:
-                op, given = opened.repaired(len(steps), op, given)
-            step, result = self._step(op, path, given)
-            self._rank.pop()
-            steps.append(step)
-            return keras.tree.map_structure(
-                lambda ref: None if self._specs[ref.tensor] is None else ref, result
-            )
-
-        inlets = (
-            op for op in view.operations if isinstance(op, keras.layers.InputLayer)
-        )
-        by_tensor = {id(op.output): op for op in inlets}
-        layers = keras.tree.map_structure(lambda x: by_tensor[id(x)], view.input)
-        self._optional.update(
-            ref.tensor
-            for ref, layer in zip(inputs, keras.tree.flatten(layers), strict=True)
-            if layer.optional
-        )
-        result = calls.visit(view, inputs, visit)
-        original = own_arguments if opened else None
-        return Scope(
-            model, layers, refs(inputs), tuple(steps), result, arguments, original
-        )
-
-    def _step(self, op: Any, path: Path, arguments: Arguments) -> tuple[Step, Any]:
-        """Records one call. Returns it, and its outputs as `Ref`s."""
-        if not isinstance(op, keras.Layer):
-            return self._node(op, path, arguments)
-        if self._can_enter(op, arguments):
-            return self._enter(op, path, arguments, None)
-        if opened := self._open(op, arguments):
-            return self._enter(op, path, arguments, opened)
-        if halves := decomposition.halves(op):
-            first, second = (
-                self._once((id(op), kind), lambda kind=kind: kind(op))
-                for kind in halves
-            )
-            front, made = self._node(first, path, arguments)
-            inner, *scores = keras.tree.flatten(made)
-            back, result = self._node(second, path, ((inner,), {}))
-            result = (result, *scores) if scores else result
-            return Whole(op, arguments, refs(result), (front, back)), result
-        if sublayers.stock_class(op) is keras.layers.TimeDistributed:
-            return self._over_time(op, path, arguments)
-        first = (Ref(refs(arguments)[0]),)
-        sides = [
-            self._node(
-                self._once((id(x), "states"), lambda x=x: decomposition.States(x)),
-                (*path, op.name),
-                (first, {}),
-            )[1]
-            for x in decomposition.directions(op)
-        ]
-        return self._node(op, path, arguments, refs(sides))
-
-    def _over_time(self, op: Any, path: Path, arguments: Arguments) -> tuple[Step, Any]:
-        x = Ref(refs(arguments)[0])
-        fold, unfold = (
-            self._once((id(op), kind), lambda kind=kind: kind(op))
-            for kind in (decomposition.Fold, decomposition.Unfold)
-        )
-        before, folded = self._node(fold, path, ((x,), {}))
-        inner, made = self._step(op.layer, (*path, op.name), ((folded,), {}))
-        after, result = self._node(unfold, path, ((made, x), {}))
-        return Whole(op, arguments, refs(result), (before, inner, after)), result
-
-    def _enter(
-        self, op: Any, path: Path, arguments: Arguments, opened: Opened | None
-    ) -> tuple[Scope, Any]:
-        inner, inputs = (*path, op.name), []
-        declared = (
-            opened.view.inputs if opened else keras.tree.flatten(graph_ends(op)[0])
-        )
-        for tensor, x in zip(refs(arguments), declared, strict=True):
-            entry = self._once(id(x), lambda x=x: Entry(x.dtype, x.name))
-            inputs.append(self._node(entry, inner, ((Ref(tensor),), {}))[1])
-        call = arguments
-        if opened:  # Its graph takes just the tensors.
-            tensors = list(map(Ref, refs(arguments)))
-            mode = {
-                k: x
-                for k, x in arguments[1].items()
-                if k == "training" and x is not None
-            }
-            call = (keras.tree.pack_sequence_as(opened.view.input, tensors),), mode
-        scope = self._walk(op, inner, inputs, call, opened, arguments)
-        return scope, scope.result
-
-    def _open(self, op: keras.Layer, arguments: Arguments) -> Opened | None:
-        """A composite layer's graph, unless it has a rule or must stay whole."""
-        if not subclasses.is_composite(op) or rules.find_rule(op):
-            return None
-        specs = [
-            keras.KerasTensor(
-                (None, *x.shape[1:]),
-                op.compute_dtype if op.autocast and "float" in x.dtype else x.dtype,
-                name=f"{op.name}_input_{index}",
-            )
-            for index, x in enumerate(
-                map((self._open_specs or self._specs).__getitem__, refs(arguments))
-            )
-        ]
-        form = repr(fill(arguments, (x.shape for x in specs)))
-        try:
-            if type(op) in self._closed:
-                raise CannotOpen(self._closed[type(op)])
-            if self._optional.intersection(refs(arguments)):
-                raise CannotOpen("takes an optional input")
-            if self._once((id(op), "form"), lambda: form) != form:
-                raise CannotOpen("is called again with other shapes or settings")
-            declared = specs[0] if len(specs) == 1 else specs
-            opened = self._once(
-                id(op), lambda: subclasses.open_call(op, arguments, declared)
-            )
-            if opened.losses:
-                raise CannotOpen(" and ".join(opened.losses))
-        except CannotOpen as error:
-            self._reasons[id(op)] = str(error)
-            return None
-        return opened
-
-    def _node(
-        self, op: Any, path: Path, arguments: Arguments, sides: tuple[int, ...] = ()
-    ) -> tuple[Node, Any]:
-        def outputs(known: list[keras.KerasTensor]) -> Any:
-            args, kwargs = fill(arguments, (known[t] for t in refs(arguments)))
-            return op.compute_output_spec(*args, **kwargs)
-
-        specs = outputs(self._specs)
-        open_specs = specs if self._open_specs is None else outputs(self._open_specs)
-        if isinstance(op, keras.layers.TextVectorization):
-            x = self._specs[refs(arguments)[0]]
-            specs = vocabularies.true_spec(op, x, self._texts)
-            open_specs = open_specs if vocabularies.has_open_length(op) else specs
-        result = keras.tree.map_structure(self._add, specs, open_specs)
-        rows = self._fixed_rows(op, arguments, refs(result))
-        node = Node(op, path, arguments, refs(result), sides, fixed_rows=rows)
-        self._ranks[node] = tuple(self._rank)
-        return node, result
-
-    def _fixed_rows(
-        self, op: Any, arguments: Arguments, outputs: Sequence[int]
-    ) -> tuple[int, ...]:
-        """The lengths of a call's inputs, if it must run a batch at a time."""
-        if not self._fixed_batch or isinstance(op, Entry | Piece):
-            return ()
-        if not fixed_batch.may_depend_on_it(op, keras.tree.flatten(arguments)):
-            return ()
-        read, made = ([self._specs[t] for t in x] for x in (refs(arguments), outputs))
-        return fixed_batch.input_rows(op, read, made, self._fixed_batch)
-
-    def _can_enter(self, op: Any, arguments: Arguments) -> bool:
-        """Whether `op` is a nested model that is given just its declared inputs."""
-        args = arguments[0]
-        if not has_graph(op) or not args or refs(args[0]) != refs(arguments):
-            return False
-        declared = graph_ends(op)[0]
-        if isinstance(args[0], dict) != isinstance(declared, dict):
-            return False
-        given = [len(self._specs[tensor].shape) for tensor in refs(arguments)]
-        return given == [len(x.shape) for x in keras.tree.flatten(declared)]

@@ -13,13 +13,13 @@ from unitprune.graph.execution.nodes import Node, Scope, Step, Whole, refs
 
 
 @isolation.one_seed()
-def first_unfaithful(network: Network, probe: Sequence[np.ndarray]) -> Any:
+def first_mismatch(network: Network, probe: Sequence[np.ndarray]) -> Any:
     """The innermost layer whose parts differ from it on some examples, or None."""
-    suspects = list(_suspects(network.root))
-    if not suspects:
+    opened = list(_opened_calls(network.root))
+    if not opened:
         return None
     values = network.feed(probe)
-    ends = {t for node, outputs, _ in suspects for t in (*node.inputs, *outputs)}
+    ends = {t for node, outputs, _ in opened for t in (*node.inputs, *outputs)}
     # Attention takes the masks off its inputs, so they are noted as they are made.
     masks: dict[int, Tensor] = {}
     running: list[Node] = []
@@ -38,31 +38,30 @@ def first_unfaithful(network: Network, probe: Sequence[np.ndarray]) -> Any:
     try:
         network.run(dict(values), sorted(ends), call)
     except Exception:  # A user's layer can raise anything.
-        inside = (node.op for node, _, nodes in suspects if running[-1] in nodes)
+        inside = (node.op for node, _, nodes in opened if running[-1] in nodes)
         if (culprit := next(inside, None)) is None:
             raise
         return culprit
     limit = tolerance.of(network)
-    for node, outputs, _ in suspects:
+    for node, outputs, _ in opened:
         xs = [sequence_masks.with_mask(values[t], masks.get(t)) for t in node.inputs]
         expected = node(xs)
         for tensor, x in zip(outputs, expected, strict=True):
             mask = sequence_masks.mask_of(x) if tensor in network.masked else None
-            pairs = (x, values[tensor]), (mask, masks.get(tensor))
-            if any(
-                tolerance.problem(*pair, limit)
-                for pair in pairs[: 2 - (tensor in network.outputs)]
-            ):
+            pairs = [(x, values[tensor])]
+            if tensor not in network.outputs:  # Nothing reads an output's mask.
+                pairs.append((mask, masks.get(tensor)))
+            if any(tolerance.problem(*pair, limit) for pair in pairs):
                 return node.op
     return None
 
 
-def _suspects(step: Step) -> Iterator[tuple[Node, tuple[int, ...], set[Node]]]:
+def _opened_calls(step: Step) -> Iterator[tuple[Node, tuple[int, ...], set[Node]]]:
     """Each opened call as a node, with its outputs and its parts. Inner ones first."""
     if isinstance(step, Node):
         return
     for each in step.steps:
-        yield from _suspects(each)
+        yield from _opened_calls(each)
     if isinstance(step, Scope) and step.opened is not None:
         yield (
             Node(step.model, (), step.opened, ()),

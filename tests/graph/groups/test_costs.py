@@ -133,20 +133,18 @@ def test_a_transformer_block_that_stays_whole_counts_and_is_named_in_the_refusal
     assert f"{layer} It has {block / whole:.1%} of the MACs." in str(refusal.value)
 
 
-def test_a_budget_is_a_share_of_a_conv_lstm_too():
-    model = with_head(
-        keras.Input((3, 4, 4, 1)), layers.ConvLSTM2D(2, 3, name="a"), layers.Flatten()
-    )
+def test_a_budget_is_a_share_of_a_layer_with_a_loop_too():
+    model = with_head(keras.Input((27, 6)), layers.RNN(layers.LSTMCell(2), name="a"))
     x = zoo.batch(model, 60)[0]
-    recurrent = 3 * 4 * 9 * (1 + 2) * 4 * 2
+    recurrent = 27 * (6 + 2) * 4 * 2
 
     result = unitprune.prune(model, x, keep_macs=0.99, check_scaling=False)
 
-    # 1% of 2,672 is 27, and a hidden unit takes 8 + 2.
-    assert result.model.get_layer("hidden").units == 5
-    assert result.report.before.macs == recurrent + 8 * 10
-    assert result.report.after.macs == recurrent + 5 * 10
-    with pytest.raises(ValueError, match=r"'a' \(ConvLSTM2D\).* 97.0% of the MACs"):
+    # 1% of 1,760 is 18, and a hidden unit takes 2 + 2.
+    assert result.model.get_layer("hidden").units == 3
+    assert result.report.before.macs == recurrent + 8 * 4
+    assert result.report.after.macs == recurrent + 3 * 4
+    with pytest.raises(ValueError, match=r"'a' \(RNN\).* 98.2% of the MACs"):
         unitprune.prune(model, x, keep_macs=0.56)
 
 

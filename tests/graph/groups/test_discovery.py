@@ -66,7 +66,6 @@ def cumulative(x):
         (lambda x, inputs: layers.Activation("glu")(x), "activation with no"),
         (lambda x, inputs: layers.BatchNormalization(axis=1)(x), "another axis"),
         (lambda x, inputs: layers.Dropout(0.5, (None, 1, 1, 4))(x), "noise_shape"),
-        (lambda x, inputs: layers.Dense(4, lora_rank=2)(x), "LoRA"),
         (lambda x, inputs: keras.ops.matmul(x, x), "sums over them"),
     ],
 )

@@ -182,3 +182,56 @@ def test_an_optional_input_stays_optional_even_for_a_composite_layer():
     zero(model.get_layer("out").kernel, 0, [2])
     assert_same(small, model, [X, None])
     assert_same(small, model, [X, X])
+
+
+class DirectWeights(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.last = layers.Dense(6, name="hidden"), layers.Dense(5)
+        self.code = layers.Dense(4, "tanh", name="code")
+        penalty = keras.regularizers.L2(0.5)
+        self.scale = self.add_weight((6,), "he_uniform", regularizer=penalty)
+        self.more = [self.add_weight((1, 5), "he_uniform"), self.add_weight((), "ones")]
+        self(X)
+
+    def call(self, x):
+        x = self.last(keras.ops.tanh(self.hidden(x)) * self.scale) + self.more[0]
+        return self.decode(self.code(x))
+
+    def decode(self, x):
+        x = keras.ops.matmul(x, keras.ops.transpose(self.code.kernel))
+        return x * keras.ops.exp(self.more[1])
+
+
+@pytest.mark.filterwarnings("error:Model")
+def test_weights_that_a_model_uses_directly_stay_weights(tmp_path):
+    model = DirectWeights()
+
+    small = unitprune.remove_units(model, {"hidden": [2]})
+
+    small.save(tmp_path / "small.keras")
+    assert small.count_params() == model.count_params() - (5 + 1 + 1 + 5)
+    assert len(small.trainable_weights) == len(model.trainable_weights)
+    penalty = 0.5 * np.square(np.delete(model.scale.numpy(), 2)).sum()
+    assert float(sum(small.losses)) == pytest.approx(penalty)
+    zero(model.last.kernel, 0, [2])
+    assert_same(small, model, X)
+    loaded = keras.saving.load_model(tmp_path / "small.keras")
+    np.testing.assert_allclose(loaded(X), small(X), atol=1e-6)
+    before = small.get_weights()
+    small.compile("sgd", "mse")
+    small.train_on_batch(X, X)
+    assert all((a != b).any() for a, b in zip(before, small.get_weights(), strict=True))
+
+
+def test_prune_and_masks_follow_weights_that_are_used_directly():
+    model = DirectWeights()
+    result = unitprune.prune(model, X, keep_params=0.8, check_scaling=False)
+    pruner = unitprune.UnitPruner(model, (X, np.arange(64) % 3))
+
+    pruner.prune_layer("hidden", 0.5)
+    model.scale.assign(2 * model.scale)
+
+    assert result.report.after.params == result.model.count_params()
+    assert 0.65 < result.model.count_params() / model.count_params() <= 0.8
+    assert_same(pruner.shrink(), model, X)

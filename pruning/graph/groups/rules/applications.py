@@ -2,18 +2,19 @@
 
 from typing import Any
 
-from unitprune.graph.groups.flow import Flow, Role
+from unitprune.graph.groups.flow import Flow
 from unitprune.graph.groups.rules.registry import rule
 
 
 @rule("layers.LayerScale")
 def layer_scale(layer: Any, flow: Flow) -> None:
-    units = flow.through(role=Role.POINTWISE)
+    flow.role("pointwise")
+    units = flow.through()
     flow.weight(layer.gamma, (units,))
     flow.width("projection_dim", units)
 
 
 @rule("layers.StochasticDepth")
 def stochastic_depth(layer: Any, flow: Flow) -> None:
-    flow.carry(Role.ROUTING)
-    flow.facts.passes_shift = True
+    flow.role("routing", passes_shift=True)
+    flow.carry()

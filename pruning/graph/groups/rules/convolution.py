@@ -6,17 +6,16 @@ import keras
 import numpy as np
 
 from unitprune.backend.tensors import Tensor
-from unitprune.graph.groups.flow import Flow, Role, channel_axis
-from unitprune.graph.groups.linear import Ids, View
-from unitprune.graph.groups.rules import activation, dense
+from unitprune.graph.groups.flow import Flow, Ids, Kernel
+from unitprune.graph.groups.rules import activation, dense, lora
+from unitprune.graph.groups.rules.axes import without
 from unitprune.graph.groups.rules.registry import layers, rule
 from unitprune.graph.tracing import decomposition
+from unitprune.graph.tracing.decomposition import channel_axis
 
 
-def _positions(layer: Any, shape: tuple[Any, ...]) -> list[Any]:
-    places = list(shape)
-    del places[channel_axis(layer)]
-    return places
+def _positions(layer: Any, shape: tuple[Any, ...]) -> tuple[Any, ...]:
+    return without(shape, channel_axis(layer))
 
 
 def _declare(
@@ -36,23 +35,21 @@ def _declare(
 
 @rule(*layers("Conv#D"))
 def conv(layer: Any, flow: Flow) -> None:
-    if not dense.is_plain(layer, flow):
-        return
     axis, shape = channel_axis(layer), tuple(layer.kernel.shape)
     if layer.groups > 1 and shape[-2] == 1:
-        inputs, outputs = _each_unit(
+        inputs, outputs = _declare_depthwise(
             layer, flow, layer.kernel, layer.filters // layer.groups
         )
-        flow.weight(layer.kernel, (outputs,))
+        lora.declare_kernel(layer, flow, (outputs,))
         flow.width("groups", inputs)
         flow.width("filters", outputs)
-        return _finish(layer, flow, outputs)
+        return _declare_bias_and_activation(layer, flow, outputs)
     inputs, outputs = flow.consume(axis), flow.produce(axis, "filters")
-    # Groups stay equal, because all of them lose the same places.
+    # Groups stay equal, because all of them lose the same positions.
     within = flow.tie_blocks(inputs, layer.groups)
     flow.tie_blocks(outputs, layer.groups)
-    flow.weight(layer.kernel, (within, outputs))
-    flow.cost((*_positions(layer, flow.output_shape), *shape), within, outputs)
+    kernel = lora.declare_kernel(layer, flow, (within, outputs))
+    flow.cost((*_positions(layer, flow.output_shape()), *shape), within, outputs)
 
     def product(x: Tensor, kernel: Tensor) -> Tensor:
         padding = layer.padding
@@ -65,7 +62,7 @@ def conv(layer: Any, flow: Flow) -> None:
         )
 
     grouped = layer.groups > 1
-    kernel = _ungrouped(layer.kernel, layer.groups) if grouped else layer.kernel
+    kernel = _ungrouped(flow, kernel, layer.groups) if grouped else kernel
     _declare(
         layer,
         flow,
@@ -77,12 +74,12 @@ def conv(layer: Any, flow: Flow) -> None:
     )
 
 
-def _ungrouped(kernel: keras.Variable, groups: int) -> View:
+def _ungrouped(flow: Flow, kernel: Kernel, groups: int) -> Kernel:
     """A grouped kernel as a full one, with zeros between different groups."""
     *window, size, outputs = kernel.shape
     own = np.arange(groups)[:, None, None] == np.arange(outputs) // (outputs // groups)
     mask, shape = own.astype(kernel.dtype), (*window, groups * size, outputs)
-    return View(
+    return flow.view(
         kernel,
         shape,
         lambda x: keras.ops.reshape(keras.ops.expand_dims(x, -3) * mask, shape),
@@ -111,49 +108,53 @@ def transposed(layer: Any, flow: Flow) -> None:
         )
         return keras.ops.conv_transpose(x, swap(kernel), list(layer.strides), *settings)
 
-    kernel = View(layer.kernel, (*shape[:-2], shape[-1], shape[-2]), swap, swap)
+    kernel = flow.view(layer.kernel, (*shape[:-2], shape[-1], shape[-2]), swap, swap)
     _declare(layer, flow, kernel, inputs, outputs, product=product, padded=True)
 
 
-def _each_unit(
+def _declare_depthwise(
     layer: Any, flow: Flow, kernel: keras.Variable, copies: int
 ) -> tuple[Ids, Ids]:
-    """Declares a convolution of each unit on its own. Returns the units in and out."""
+    """Declares a depthwise convolution. Returns its input and output units."""
     axis, units = channel_axis(layer), flow.incoming()
     inputs = flow.consume(axis)
     outputs = inputs.repeat(copies) if copies > 1 else inputs
     if units is not None and units.ids is inputs:
         flow.emit(axis, outputs)
-    flow.facts.role = Role.OTHER
-    flow.cost((*_positions(layer, flow.output_shape), *kernel.shape), inputs)
+    flow.role("other")
+    flow.cost((*_positions(layer, flow.output_shape()), *kernel.shape), inputs)
     return inputs, outputs
 
 
-def _finish(layer: Any, flow: Flow, outputs: Ids) -> None:
+def _declare_bias_and_activation(layer: Any, flow: Flow, outputs: Ids) -> None:
     flow.weight(layer.bias, (outputs,))
     activation.ends_with(layer.activation, flow)
 
 
 @rule(*layers("DepthwiseConv#D"))
 def depthwise(layer: Any, flow: Flow) -> None:
-    inputs, outputs = _each_unit(layer, flow, layer.kernel, layer.depth_multiplier)
+    inputs, outputs = _declare_depthwise(
+        layer, flow, layer.kernel, layer.depth_multiplier
+    )
     flow.weight(layer.kernel, (inputs, None))
-    _finish(layer, flow, outputs)
+    _declare_bias_and_activation(layer, flow, outputs)
 
 
 @rule(decomposition.Depthwise)
-def separable_first(piece: decomposition.Depthwise, flow: Flow) -> None:
+def separable_depthwise(piece: decomposition.Depthwise, flow: Flow) -> None:
     layer = piece.layer
-    inputs, _ = _each_unit(layer, flow, layer.depthwise_kernel, layer.depth_multiplier)
+    inputs, _ = _declare_depthwise(
+        layer, flow, layer.depthwise_kernel, layer.depth_multiplier
+    )
     flow.weight(layer.depthwise_kernel, (inputs, None))
 
 
 @rule(decomposition.Pointwise)
-def separable_second(piece: decomposition.Pointwise, flow: Flow) -> None:
+def separable_pointwise(piece: decomposition.Pointwise, flow: Flow) -> None:
     layer, axis = piece.layer, channel_axis(piece.layer)
     inputs, outputs = flow.consume(axis), flow.produce(axis, "filters")
     flow.weight(layer.pointwise_kernel, (inputs, outputs))
-    flow.cost((*flow.output_shape, len(inputs)), inputs, outputs)
+    flow.cost((*flow.output_shape(), len(inputs)), inputs, outputs)
     _declare(
         layer, flow, layer.pointwise_kernel, inputs, outputs, product=piece.product
     )

@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import keras
+
 from unitprune.graph.groups.flow import Flow
+from unitprune.graph.groups.rules import pixel_shuffle
 from unitprune.graph.groups.rules.registry import layers, rule
 
 REASONS = {
@@ -19,9 +22,9 @@ REASONS = {
     "runs code that cannot be followed. Use layers or `keras.ops` in its place": """
         FlaxLayer JaxLayer Lambda Layer Pipeline TFSMLayer TorchModuleWrapper
         Wrapper""",
-    "runs a cell of any kind. SimpleRNN, GRU and LSTM can be pruned": """
-        ConvLSTM#D GRUCell LSTMCell RNN SimpleRNNCell StackedRNNCells""",
-    "sums over them, in a product of activations": "AdditiveAttention Attention Dot",
+    "runs a cell of any kind. SimpleRNN, GRU, LSTM and ConvLSTM can be pruned": """
+        GRUCell LSTMCell RNN SimpleRNNCell StackedRNNCells""",
+    "sums over them, in a product of activations": "AdditiveAttention Attention",
     "has LoRA, or several output axes": "GroupQueryAttention MultiHeadAttention",
     "decides from all of them which steps are padding": "Masking",
     "uses one matrix for its input and its output": "ReversibleEmbedding",
@@ -38,9 +41,11 @@ _WITHOUT_MACS = layers(
 def _register(reason: str, names: str) -> None:
     @rule(*layers(names))
     def locked(layer: Any, flow: Flow) -> None:
-        flow.obstacle = reason
+        flow.obstacle(reason)
         if isinstance(layer, tuple(_WITHOUT_MACS)):
-            flow.facts.macs = []
+            flow.cost([0])
+        elif isinstance(layer, keras.layers.Lambda):
+            pixel_shuffle.recognize(layer, flow)
 
 
 for _reason, _names in REASONS.items():

@@ -1,11 +1,15 @@
 """Normalisation layers."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 
 from unitprune.backend.tensors import Tensor
-from unitprune.graph.groups.flow import Flow, Norm, Offset, Role, axes_of
+from unitprune.graph.groups.flow import Flow
+from unitprune.graph.groups.rules.axes import (
+    axes_of,
+)
 from unitprune.graph.groups.rules.elementwise import constant_setting
 from unitprune.graph.groups.rules.registry import rule
 
@@ -13,34 +17,41 @@ from unitprune.graph.groups.rules.registry import rule
 @rule(keras.layers.BatchNormalization)
 def batch_norm(layer: keras.layers.BatchNormalization, flow: Flow) -> None:
     if getattr(layer, "renorm", False):
-        flow.obstacle = "uses batch renormalisation"
+        flow.obstacle("uses batch renormalisation")
         return
-    units = (flow.through(layer.axis, Role.POINTWISE),)
+    flow.role("pointwise")
+    units = (flow.through(layer.axis),)
     flow.weight(layer.gamma, units)
     flow.weight(layer.beta, units)
     flow.weight(layer.moving_mean, units, masked=False)
     flow.weight(layer.moving_variance, units, masked=False)
-    flow.facts.norm = Norm(
-        layer.moving_mean, layer.moving_variance, layer.gamma, layer.beta, layer.epsilon
+    flow.batch_norm(
+        layer.axis,
+        layer.moving_mean,
+        layer.moving_variance,
+        layer.gamma,
+        layer.beta,
+        layer.epsilon,
     )
-    flow.facts.offset = Offset(layer.moving_mean, layer.axis, -1)
 
 
-def _each_axis(flow: Flow, axis: Any, *weights: keras.Variable | None) -> list[int]:
+def _normalizes(
+    flow: Flow, axes: list[int], weights: Sequence[Any] = (), reference: Any = None
+) -> None:
     """Declares a layer that normalises over some axes, with weights along those."""
-    axes = axes_of(axis, len(flow.input_shape()))
     flow.carry()
-    for weight in filter(lambda weight: weight is not None, weights):
-        flow.weight(weight, [flow.consume(each) for each in sorted(axes)])
+    for weight in weights:
+        if weight is not None:
+            flow.weight(weight, [flow.consume(axis) for axis in sorted(axes)])
     units = flow.outgoing()
-    flow.facts.mixes = units is not None and units.axis in axes
-    return axes
+    if units is not None and units.axis in axes:
+        flow.mixes(reference)
 
 
 def _standardised(
     x: Tensor, live: Tensor, axes: Any, epsilon: float, centred: bool = True
 ) -> Tensor:
-    """`x` over its spread along some axes, where only the live units count."""
+    """`x` over its standard deviation along some axes, among the live units."""
     live = keras.ops.broadcast_to(live, x.shape)
 
     def mean(values: Tensor) -> Tensor:
@@ -65,28 +76,31 @@ def _affine(x: Tensor, axes: list[int], scale: Any, offset: Any) -> Tensor:
 @rule(keras.layers.LayerNormalization)
 def layer_norm(layer: keras.layers.LayerNormalization, flow: Flow) -> None:
     if layer.rms_scaling:
-        flow.obstacle = "uses the deprecated `rms_scaling`. Use RMSNormalization"
+        flow.obstacle("uses the deprecated `rms_scaling`. Use RMSNormalization")
         return
-    axes = _each_axis(flow, layer.axis, layer.gamma, layer.beta)
-    flow.facts.reference = lambda x, live: _affine(
-        _standardised(x, live, axes, layer.epsilon), axes, layer.gamma, layer.beta
-    )
+    axes = axes_of(layer.axis, len(flow.input_shape()))
+
+    def reference(x: Tensor, live: Tensor) -> Tensor:
+        x = _standardised(x, live, axes, layer.epsilon)
+        return _affine(x, axes, layer.gamma, layer.beta)
+
+    _normalizes(flow, axes, (layer.gamma, layer.beta), reference)
 
 
 @rule(keras.layers.RMSNormalization)
 def rms_norm(layer: keras.layers.RMSNormalization, flow: Flow) -> None:
-    axes = _each_axis(flow, layer.axis, layer.scale)
-    flow.facts.reference = lambda x, live: _affine(
-        _standardised(x, live, axes, layer.epsilon, centred=False),
-        axes,
-        layer.scale,
-        None,
-    )
+    axes = axes_of(layer.axis, len(flow.input_shape()))
+
+    def reference(x: Tensor, live: Tensor) -> Tensor:
+        x = _standardised(x, live, axes, layer.epsilon, centred=False)
+        return _affine(x, axes, layer.scale, None)
+
+    _normalizes(flow, axes, (layer.scale,), reference)
 
 
 @rule(keras.layers.UnitNormalization, "ops.Normalize")
 def unit_norm(op: Any, flow: Flow) -> None:
-    _each_axis(flow, op.axis)
+    _normalizes(flow, axes_of(op.axis, len(flow.input_shape())))
 
 
 @rule(keras.layers.GroupNormalization)
@@ -97,10 +111,9 @@ def group_norm(layer: keras.layers.GroupNormalization, flow: Flow) -> None:
     flow.weight(layer.beta, (units,))
     if layer.groups in (-1, len(units)):  # Each unit is normalised on its own.
         return flow.width("groups", units)
-    # The groups stay equal, because all of them lose the same places.
+    # The groups stay equal, because all of them lose the same positions.
     flow.tie_blocks(units, layer.groups)
-    flow.facts.mixes = flow.outgoing() is not None
-    if flow.node.inputs[0] in flow.network.masked:
+    if flow.is_masked:
         flow.lock(units, f"{flow.label} leaves padded steps out of its groups")
 
     def reference(x: Tensor, live: Tensor) -> Tensor:
@@ -118,19 +131,20 @@ def group_norm(layer: keras.layers.GroupNormalization, flow: Flow) -> None:
             keras.ops.moveaxis(result, 1, axis), [axis], layer.gamma, layer.beta
         )
 
-    flow.facts.reference = reference
+    if flow.outgoing() is not None:
+        flow.mixes(reference)
 
 
 @rule(keras.layers.Normalization)
 def fixed_norm(layer: keras.layers.Normalization, flow: Flow) -> None:
     axes = sorted(axes_of(layer.axis or (), len(flow.input_shape())))
-    flow.carry(Role.POINTWISE)
+    flow.carry("pointwise")
     for weight in layer.weights:
         if len(weight.shape):
             flow.weight(weight, [flow.consume(axis) for axis in axes], masked=False)
     units = flow.outgoing()
     if units is None or units.axis not in axes or layer.weights:
         return
-    place = axes.index(units.axis) - len(axes)
+    axis = axes.index(units.axis) - len(axes)
     for name in ("mean", "variance"):
-        constant_setting(flow, name, layer.get_config()[name], place, units.ids)
+        constant_setting(flow, name, layer.get_config()[name], axis, units.ids)

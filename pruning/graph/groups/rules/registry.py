@@ -7,6 +7,7 @@ import keras
 
 from unitprune.backend import sublayers
 from unitprune.graph.groups.flow import Flow
+from unitprune.graph.tracing import subclasses
 
 Rule = Callable[[Any, Flow], None]
 _RULES: dict[type | str, Rule] = {}
@@ -26,6 +27,7 @@ def rule(*kinds: type | str) -> Callable[[Rule], Rule]:
 
     def register(function: Rule) -> Rule:
         _RULES.update(dict.fromkeys(kinds, function))
+        subclasses.LEAF_CLASSES.update(x for x in kinds if isinstance(x, type))
         return function
 
     return register
@@ -48,9 +50,9 @@ def ops(names: str) -> list[str]:
 
 def layers(names: str) -> list[type]:
     """Classes of `keras.layers` that this Keras has. `#` stands for 1, 2 and 3."""
-    spelt = (name.replace("#", rank) for name in names.split() for rank in "123")
+    expanded = (name.replace("#", rank) for name in names.split() for rank in "123")
     return [
         getattr(keras.layers, x)
-        for x in dict.fromkeys(spelt)
+        for x in dict.fromkeys(expanded)
         if hasattr(keras.layers, x)
     ]

@@ -3,8 +3,9 @@
 from typing import Any
 
 from unitprune.graph.execution.nodes import Entry
-from unitprune.graph.groups.flow import Flow, Role, channel_axis
+from unitprune.graph.groups.flow import Flow
 from unitprune.graph.groups.rules.registry import layers, ops, rule
+from unitprune.graph.tracing.decomposition import channel_axis
 
 
 @rule(
@@ -12,8 +13,8 @@ from unitprune.graph.groups.rules.registry import layers, ops, rule
     *layers("GaussianDropout GaussianNoise SpatialDropout#D"),
 )
 def dropout(layer: Any, flow: Flow) -> None:
-    flow.carry(Role.ROUTING)
-    flow.facts.passes_shift = True
+    flow.role("routing", passes_shift=True)
+    flow.carry()
     units, noise = flow.incoming(), layer.get_config().get("noise_shape")
     if units is not None and noise is not None:
         from_end = len(flow.input_shape()) - units.axis
@@ -27,15 +28,15 @@ def dropout(layer: Any, flow: Flow) -> None:
     *ops("MaxPool AveragePool"),
 )
 def pooling(op: Any, flow: Flow) -> None:
-    flow.carry(Role.ROUTING, channel_axis(op))
-    flow.facts.passes_shift = True
-    flow.facts.takes_max = isinstance(op, tuple(layers("MaxPooling#D")))
+    takes_max = isinstance(op, tuple(layers("MaxPooling#D")))
+    flow.role("routing", passes_shift=True, takes_max=takes_max)
+    flow.carry(axis=channel_axis(op))
 
 
 @rule(*layers("ZeroPadding#D Cropping#D UpSampling#D"), *ops("Resize"))
 def resizing(op: Any, flow: Flow) -> None:
     # The layers for one dimension have no `data_format`.
-    flow.carry(Role.ROUTING, channel_axis(op) if hasattr(op, "data_format") else -1)
+    flow.carry("routing", axis=channel_axis(op) if hasattr(op, "data_format") else -1)
 
 
 @rule(
@@ -43,15 +44,15 @@ def resizing(op: Any, flow: Flow) -> None:
     *layers("RandomTranslation RandomZoom"),
 )
 def geometry(layer: Any, flow: Flow) -> None:
-    if len(flow.node.inputs) == 1 and len(flow.input_shape()) == 4:
-        flow.carry(Role.OTHER, channel_axis(layer))
+    if flow.input_count == 1 and len(flow.input_shape()) == 4:
+        flow.carry(axis=channel_axis(layer))
 
 
 @rule(Entry)
 def nested_input(entry: Entry, flow: Flow) -> None:
-    flow.carry(Role.ROUTING)
-    flow.facts.passes_shift = True
-    if flow.network.is_shared(flow.node):
+    flow.role("routing", passes_shift=True)
+    flow.carry()
+    if flow.is_shared:
         # A nested model declares one input shape, however often it is called.
         for axis, size in enumerate(flow.input_shape()[1:], start=1):
             if size is not None:
