@@ -31,9 +31,11 @@ from unitprune.methods.evaluation.agreement import Agreement
 from unitprune.methods.task.description import run_in_chunks
 from unitprune.utils import checks, files
 
-_QUANTISING_EXAMPLES, _CHECKED_EXAMPLES = 256, 32
+_QUANTISING_EXAMPLES = 256
+_CHECKED_EXAMPLES = 32
 # int8 is judged on this many more, so that a rare class is among them.
-_JUDGING_EXAMPLES, _SAMPLE_BYTES = 1024, 320 * 2**20
+_JUDGING_EXAMPLES = 1024
+_SAMPLE_BYTES = 320 * 2**20
 # The root-mean-square difference allowed, as a share of that of the outputs.
 _FLOAT_TOLERANCE, _HALF_TOLERANCE = 1e-3, 3e-2
 _NO_MATCH = 1e30
@@ -303,8 +305,9 @@ def _write(
 
 
 def _at_inference(structure: Structure) -> keras.Model:
-    """The exporters pass no `training`, and Keras's random layers then augment.
+    """A model that runs in inference mode even if it is not told to.
 
+    The exporters pass no `training`, and Keras's random layers then augment.
     Keras 3.15 also stores their `training=True` in the graph, which 3.16 then obeys.
     """
     model = structure.model
@@ -339,20 +342,26 @@ def _in_order(
     def run(inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         return loaded(dict(zip(names, inputs, strict=True)))
 
-    def gap(ours: np.ndarray, theirs: np.ndarray) -> float:
-        if ours.shape != theirs.shape:
+    def difference_of(in_keras: np.ndarray, in_file: np.ndarray) -> float:
+        if in_keras.shape != in_file.shape:
             return _NO_MATCH
-        if ours.dtype.kind in "OSU":
-            return float(np.mean(ours != theirs))
-        ours, theirs = as_array(ours), as_array(theirs)
-        found = np.linalg.norm(ours - theirs) / (np.linalg.norm(ours) + 1e-30)
+        if in_keras.dtype.kind in "OSU":
+            return float(np.mean(in_keras != in_file))
+        in_keras, in_file = as_array(in_keras), as_array(in_file)
+        found = np.linalg.norm(in_keras - in_file) / (np.linalg.norm(in_keras) + 1e-30)
         return float(np.fmin(found, _NO_MATCH))
 
     expected, actual = run_in_chunks(network, probe, network.outputs), run(probe.inputs)
-    gaps = np.array([[gap(ours, theirs) for theirs in actual] for ours in expected])
-    rows, places = scipy.optimize.linear_sum_assignment(gaps)
-    difference = float(gaps[rows, places].max())
-    if difference == _NO_MATCH or len(places) < len(expected):
+    differences = np.array(
+        [
+            [difference_of(in_keras, in_file) for in_file in actual]
+            for in_keras in expected
+        ]
+    )
+    # Pairs the outputs by their values (the Hungarian algorithm).
+    rows, positions = scipy.optimize.linear_sum_assignment(differences)
+    difference = float(differences[rows, positions].max())
+    if difference == _NO_MATCH or len(positions) < len(expected):
         raise ValueError(
             "The exported model's outputs are not finite, or have other shapes than "
             "Keras's, so nothing was written. Try another format, or float."
@@ -360,6 +369,6 @@ def _in_order(
 
     def in_order(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         values = run(inputs)
-        return [values[place] for place in places]
+        return [values[position] for position in positions]
 
     return in_order, difference

@@ -66,7 +66,7 @@ def isolated(
 
 @contextlib.contextmanager
 def one_seed() -> Iterator[None]:
-    """Gives every draw one seed, so that a layer has the same noise as its parts."""
+    """Gives every draw one seed, so that opening a layer does not change its noise."""
     token = _ONE_SEED.set(True)
     try:
         yield
@@ -81,20 +81,20 @@ def _stateless_tf_samplers(seeds: Iterator[int]) -> Iterator[None]:
         yield
         return
 
-    def place() -> tuple[int, Any]:
+    def thread_and_graph() -> tuple[int, Any]:
         return threading.get_ident(), tf.compat.v1.get_default_graph()
 
     def sample(
         kind: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Tensor:
         # The user's own `tf.function` would keep the fixed noise in its trace.
-        if place() != start:
+        if thread_and_graph() != start:
             return original(*args, **kwargs)
         given = dict(zip(_TF_SAMPLERS[kind], args, strict=False), **kwargs)
         stateless = getattr(tf.random, f"stateless_{kind}")
         return stateless(**{**given, "seed": [next(seeds), 0]})
 
-    start = place()
+    start = thread_and_graph()
     with _PATCHING:
         samplers: dict[str, Any] = {
             kind: functools.partial(sample, kind, getattr(tf.random, kind))

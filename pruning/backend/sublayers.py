@@ -76,5 +76,5 @@ def stock_class(layer: Any) -> type:
 
 
 def is_plain(layer: Any) -> bool:
-    """Whether no part of a layer has LoRA, whose weights the rules do not know."""
+    """Whether a layer and those in it lack LoRA, whose weights no rule knows."""
     return not any(getattr(each, "lora_enabled", False) for _, each in walk(layer))

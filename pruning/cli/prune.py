@@ -49,7 +49,7 @@ def add_commands(commands: Any) -> None:
         "--exclude",
         action="append",
         default=[],
-        help="Layers to spare: a,b. Repeatable.",
+        help="Layers that keep their width: a,b. Repeatable.",
     )
     parser.add_argument(
         "--allow_inexact",

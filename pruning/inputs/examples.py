@@ -15,7 +15,9 @@ from unitprune.utils.workers import ALONE, Workers
 
 # Data of unknown length that is still going after this much is taken as endless. A
 # generator's batches are kept in memory, so it gets less room.
-_MOST_EXAMPLES, _MOST_BYTES, _MOST_GENERATOR_BYTES = 2_000_000, 64 * 2**30, 4 * 2**30
+_MOST_EXAMPLES = 2_000_000
+_MOST_BYTES = 64 * 2**30
+_MOST_GENERATOR_BYTES = 4 * 2**30
 _KERAS_BATCH_SIZE = 32
 _INFINITE_CARDINALITY = -1  # Of a `tf.data.Dataset`.
 
@@ -151,13 +153,14 @@ class Examples:
         if self.is_endless:
             raise ValueError(f"{what} has no end, but must be read whole. {advice}")
         is_kept = isinstance(self._data, _Replay)
-        room, count = _MOST_GENERATOR_BYTES if is_kept else _MOST_BYTES, 0
+        bytes_left = _MOST_GENERATOR_BYTES if is_kept else _MOST_BYTES
+        count = 0
         is_limited = not self.has_known_end
         for batch in self.batches():
             yield batch
             count += batch.size
-            room -= sum(x.nbytes for x in batch.inputs)
-            if is_limited and (count > _MOST_EXAMPLES or room < 0):
+            bytes_left -= sum(x.nbytes for x in batch.inputs)
+            if is_limited and (count > _MOST_EXAMPLES or bytes_left < 0):
                 raise ValueError(
                     f"{what} has not ended after {count:,} examples, but must be read "
                     f"whole. {advice} If it is really that long, pass a dataset that "
@@ -229,20 +232,20 @@ class Examples:
         if isinstance(x, Mapping) or by_column:
             if missing := [name for name in self._names if name not in x]:
                 raise ValueError(f"The data has no {missing}; it has {list(x)}.")
-            parts = [x[name] for name in self._names]
+            arrays = [x[name] for name in self._names]
         elif several or (isinstance(x, list | tuple) and hasattr(x[0], "shape")):
-            parts = keras.tree.flatten(x)
+            arrays = keras.tree.flatten(x)
         else:
-            parts = [x]
-        if len(parts) != len(self._inputs):
+            arrays = [x]
+        if len(arrays) != len(self._inputs):
             raise ValueError(
                 f"The model has {len(self._inputs)} input(s), but the data has "
-                f"{len(parts)} array(s). Give labelled data as a tuple `(x, y)`."
+                f"{len(arrays)} array(s). Give labelled data as a tuple `(x, y)`."
             )
         chunk = Chunk(
             [
-                _fit(x, y, self._is_free)
-                for x, y in zip(parts, self._inputs, strict=True)
+                _checked_input(x, y, self._is_free)
+                for x, y in zip(arrays, self._inputs, strict=True)
             ],
             _arrays(labels),
             _arrays(weights),
@@ -299,7 +302,9 @@ def _arrays(labels: Any) -> Any:
     return keras.tree.map_structure(lambda x: x if x is None else to_numpy(x), labels)
 
 
-def _fit(values: Any, declared: keras.KerasTensor, any_size: bool) -> np.ndarray:
+def _checked_input(
+    values: Any, declared: keras.KerasTensor, any_size: bool
+) -> np.ndarray:
     """Checks the values for one input. Like Keras, it adds a last axis of size 1."""
     x = to_numpy(values)
     if x.ndim == len(declared.shape) - 1 and declared.shape[-1] == 1:

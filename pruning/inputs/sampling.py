@@ -18,7 +18,10 @@ from unitprune.inputs.examples import Chunk, Examples
 from unitprune.utils import progress
 
 FEWEST_EXAMPLES = 10
-_EXAMPLES_PER_HELD_OUT, _MOST_HELD_OUT, _HELD_OUT_BYTES = 10, 512, 128 * 2**20
+# One example in ten is held out, up to this number and this size.
+_EXAMPLES_PER_HELD_OUT = 10
+_MOST_HELD_OUT = 512
+_HELD_OUT_BYTES = 128 * 2**20
 # Data of unknown length may be endless, so reading stops at the first of these,
 # though not before ten times the sample has been seen.
 _MOST_BYTES_READ = 8 * 2**30
@@ -121,19 +124,22 @@ def _fill(
     skipped: Seen,
     most_read: float | None = None,
 ) -> "_Reservoir":
-    parts = _parts(examples)
-    head = next(parts)
-    first, count = head.part(0, 1), 0
-    reservoir, warns = _Reservoir(first, size_for(first), skipped), most_read is None
+    """Offers the examples to a new reservoir, until they end or enough are read."""
+    chunks = _bounded_chunks(examples)
+    head = next(chunks)
+    first = head.part(0, 1)
+    reservoir = _Reservoir(first, size_for(first), skipped)
+    warns = most_read is None
+    count = 0
     if most_read is None:
         fitting = min(_MOST_BYTES_READ // _bytes(first), _MOST_EXAMPLES_READ)
         limit = max(10 * reservoir.size, fitting)
         most_read = np.inf if examples.has_known_end else limit
     with progress.if_slow("reading", None, "example") as bar:
-        for part in itertools.chain([head], parts):
-            reservoir.offer(part)
-            count += part.size
-            bar.advance(part.size)
+        for chunk in itertools.chain([head], chunks):
+            reservoir.offer(chunk)
+            count += chunk.size
+            bar.advance(chunk.size)
             if count >= most_read:
                 break
     if warns and count >= most_read:
@@ -145,7 +151,7 @@ def _fill(
     return reservoir
 
 
-def _parts(examples: Examples) -> Iterator[Chunk]:
+def _bounded_chunks(examples: Examples) -> Iterator[Chunk]:
     """The batches, cast. A large array is cut up, so that it is never copied whole."""
     for batch in examples.batches():
         step = max(1, _BYTES_AT_ONCE // _bytes(batch.part(0, 1)))

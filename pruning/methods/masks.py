@@ -16,7 +16,8 @@ from unitprune.graph.groups.structure import Group, Keep, Structure
 class Mask(keras.constraints.Constraint):
     """The constraint on one variable that zeroes its pruned weights.
 
-    Its parts are variables, so on TensorFlow they change without a new trace.
+    It is a product of factors: one for each axis with units, and one for single
+    weights. They are variables, so on TensorFlow they change without a new trace.
 
     Attributes:
         variable: The variable.
@@ -32,8 +33,8 @@ class Mask(keras.constraints.Constraint):
         self.live: dict[int, np.ndarray] = {}
         self.holds: dict[Any, np.ndarray] = {}
         self.models: weakref.WeakSet[keras.Model] = weakref.WeakSet()
-        # By axis. The part for single weights has the key None.
-        self._parts: dict[int | None, keras.Variable] = {}
+        # By axis. The factor for single weights has the key None.
+        self._factors: dict[int | None, keras.Variable] = {}
 
     def __call__(self, w: Tensor) -> Tensor:
         self._mask_averages()
@@ -45,8 +46,8 @@ class Mask(keras.constraints.Constraint):
     def select(self, w: Tensor) -> Tensor:
         """Zeroes the masked weights, even those that are NaN."""
         w = keras.ops.convert_to_tensor(w, sparse=False)
-        for part in self._parts.values():
-            w = backend.select(part.value, w)
+        for factor in self._factors.values():
+            w = backend.select(factor.value, w)
         return w
 
     def numpy(self) -> np.ndarray:
@@ -55,12 +56,12 @@ class Mask(keras.constraints.Constraint):
         return keras.ops.convert_to_numpy(self.select(ones)).astype(bool)
 
     def prepare(self, axis: int | None) -> bool:
-        """Adds the part for an axis, or for single weights. Says if it is new."""
-        if axis in self._parts:
+        """Adds the factor for an axis, or for single weights. Says if it is new."""
+        if axis in self._factors:
             return False
         sizes = enumerate(self.variable.shape)
         shape = [size if axis in (None, each) else 1 for each, size in sizes]
-        self._parts[axis] = keras.Variable(
+        self._factors[axis] = keras.Variable(
             "ones", shape, self.variable.dtype, False, autocast=False, name="mask"
         )
         if axis is not None:
@@ -98,8 +99,8 @@ class Mask(keras.constraints.Constraint):
                         average.assign(self.select(average))
 
     def _assign(self, key: int | None, stays: np.ndarray) -> None:
-        part = self._parts[key]
-        part.assign(stays.reshape(part.shape).astype(part.dtype))
+        factor = self._factors[key]
+        factor.assign(stays.reshape(factor.shape).astype(factor.dtype))
 
 
 def masks(model: keras.Model) -> list[Mask]:
@@ -108,12 +109,12 @@ def masks(model: keras.Model) -> list[Mask]:
 
 
 def prepare(
-    model: keras.Model, parts: Iterable[tuple[keras.Variable, int | None]]
+    model: keras.Model, axes: Iterable[tuple[keras.Variable, int | None]]
 ) -> None:
     """Gives variables a mask for an axis, or with None for single weights."""
     added = False
     with backend.scope(model):
-        for variable, axis in parts:
+        for variable, axis in axes:
             if not isinstance(variable.constraint, Mask):
                 variable.constraint = Mask(variable)
             variable.constraint.models.add(model)
@@ -139,7 +140,8 @@ def attach(structure: Structure, groups: Iterable[Group]) -> None:
     )
 
 
-def _unit_parts(structure: Structure) -> list[tuple[Mask, int, Any]]:
+def _masked_axes(structure: Structure) -> list[tuple[Mask, int, Any]]:
+    """Each mask's axes with units, and the units along them."""
     return [
         (weight.variable.constraint, axis, weight.axes[axis])
         for weight in structure.weights.values()
@@ -151,7 +153,7 @@ def _unit_parts(structure: Structure) -> list[tuple[Mask, int, Any]]:
 def current(structure: Structure) -> Keep:
     """The units that the model's masks keep."""
     keep = structure.keep_all()
-    for mask, axis, ids in _unit_parts(structure):
+    for mask, axis, ids in _masked_axes(structure):
         keep[ids[~mask.live[axis]]] = False
     return keep
 
@@ -164,8 +166,8 @@ def apply(structure: Structure, keep: Keep) -> None:
 def assign(structure: Structure, keep: Keep) -> None:
     """Masks exactly the units that `keep` leaves out."""
     attach(structure, structure.cut_groups(keep))
-    parts = _unit_parts(structure)
-    changed = {id(m): m for m, axis, ids in parts if m.set_units(axis, keep[ids])}
+    axes = _masked_axes(structure)
+    changed = {id(m): m for m, axis, ids in axes if m.set_units(axis, keep[ids])}
     enforce(structure.model, list(changed.values()))
 
 

@@ -3,11 +3,11 @@
 import contextlib
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
-import tensorflow as tf
 
+from unitprune import backend
 from unitprune.backend import keras_internals, sequence_masks
 from unitprune.backend.tensors import Tensor
 from unitprune.graph.execution.network import Network
@@ -17,7 +17,7 @@ from unitprune.inputs.signature import graph_ends
 from unitprune.methods.task import by_output, weighting
 from unitprune.methods.task.description import Task, describe
 from unitprune.methods.task.outputs import Output
-from unitprune.training import kernels
+from unitprune.training import distribution, kernels
 from unitprune.utils import checks
 
 # For an input size that a model leaves open, while its outputs are looked at.
@@ -50,7 +50,7 @@ class Distillation:
             )
         self._model, self._teacher = model, teacher
         self._hardness, self._temperature = hardness, temperature
-        self._plain: Any = None
+        self._task_loss: Any = None
         self._undo = contextlib.ExitStack()
         self._used = False
         self._pairs = _paired_outputs(teacher, model, keys)
@@ -58,76 +58,88 @@ class Distillation:
     @property
     def is_ignored(self) -> bool:
         """Whether it is on, but no step has used it."""
-        return self._plain is not None and not self._used
+        return self._task_loss is not None and not self._used
 
     def enable(self, on: bool) -> None:
         """Turns it on or off, from the next step."""
-        if on == (self._plain is not None):
+        if on == (self._task_loss is not None):
             return
         if on:
-            self._plain = self._model.compute_loss
+            self._task_loss = self._model.compute_loss
             self._undo = keras_internals.patch(self._model, compute_loss=self._loss)
         else:
-            self._plain = None
+            self._task_loss = None
             self._undo.close()
         self._model.make_train_function(force=True)
 
     def _loss(
         self, x: Any = None, y: Any = None, y_pred: Any = None, *more: Any, **named: Any
     ) -> Tensor:
-        loss = self._plain(x, y, y_pred, *more, **named)
+        loss = self._task_loss(x, y, y_pred, *more, **named)
         if named.get("training", more[1] if len(more) > 1 else True) is False:
             return loss
         self._used = True
-        with kernels.fastest(self._teacher):
-            references = keras.tree.flatten(self._teacher(x, training=False))
-        values = keras.tree.flatten(y_pred)
+        with kernels.fastest(self._teacher), backend.no_gradients():
+            teacher_outputs = keras.tree.flatten(self._teacher(x, training=False))
+        student_outputs = keras.tree.flatten(y_pred)
         weights = named.get("sample_weight", more[0] if more else None)
-        gaps = [
-            tf.reduce_mean(
-                pair.distances(references, values, weights, self._temperature)
+        distances = [
+            keras.ops.mean(
+                pair.distances(
+                    teacher_outputs, student_outputs, weights, self._temperature
+                )
             )
             for pair in self._pairs
         ]
         penalties = sum(
-            tf.cast(tf.reduce_sum(each), tf.float32) for each in self._model.losses
+            keras.ops.cast(keras.ops.sum(each), "float32")
+            for each in self._model.losses
         )
+        teacher_loss = sum(distances) / len(distances) + penalties
         # Each replica's loss is its share of the whole.
-        extra = (
-            sum(gaps) / len(gaps) + penalties
-        ) / tf.distribute.get_strategy().num_replicas_in_sync
-        return (1 - self._hardness) * loss + self._hardness * tf.cast(extra, loss.dtype)
+        share = keras.ops.cast(
+            teacher_loss / distribution.replicas(self._model), loss.dtype
+        )
+        return (1 - self._hardness) * loss + self._hardness * share
+
+
+class _Numbered(NamedTuple):
+    """An output, with its position in Keras's flat order."""
+
+    position: int
+    output: Output
 
 
 @dataclasses.dataclass(frozen=True)
 class _Pair:
-    """An output of the teacher and one of the student, each with its flat index."""
+    """An output of the teacher, and the student's that follows it."""
 
-    teacher: tuple[int, Output]
-    student: tuple[int, Output]
+    teacher: _Numbered
+    student: _Numbered
     student_network: Network
 
     def distances(
         self,
-        references: Sequence[Tensor],
-        values: Sequence[Tensor],
+        teacher_outputs: Sequence[Tensor],
+        student_outputs: Sequence[Tensor],
         weights: Any,
         temperature: float,
     ) -> Tensor:
-        """Each example's distance. Either side may hold logits or probabilities."""
-        (theirs, teacher), (ours, student) = self.teacher, self.student
-        reference, own = tf.stop_gradient(references[theirs]), values[ours]
-        common = Output(student.name, _common_kind(teacher, student, own.shape[-1]))
-        p, q = (
-            output.scores(x) if output.classifies else x
-            for output, x in ((teacher, reference), (student, own))
+        """Each example's distance. Either model may give logits or probabilities."""
+        teacher, student = self.teacher.output, self.student.output
+        reference = keras.ops.stop_gradient(teacher_outputs[self.teacher.position])
+        values = student_outputs[self.student.position]
+        common = Output(student.name, _common_kind(teacher, student, values.shape[-1]))
+        distances = common.distance(
+            teacher.scores(reference) if teacher.classifies else reference,
+            student.scores(values) if student.classifies else values,
+            temperature,
         )
         network = self.student_network
-        mask = sequence_masks.mask_of(own) if student.tensor in network.masked else None
-        weights = by_output.spread(network, weights, "sample weights")[ours]
-        return weighting.example_means(
-            common.distance(p, q, temperature), mask, weights
-        )
+        is_masked = student.tensor in network.masked
+        mask = sequence_masks.mask_of(values) if is_masked else None
+        weights = by_output.spread(network, weights, "sample weights")
+        return weighting.example_means(distances, mask, weights[self.student.position])
 
 
 def _common_kind(teacher: Output, student: Output, width: int) -> str:
@@ -142,21 +154,28 @@ def _common_kind(teacher: Output, student: Output, width: int) -> str:
 def _paired_outputs(
     teacher: keras.Model, student: keras.Model, keys: Sequence[Any] | None
 ) -> list[_Pair]:
-    tasks = [_described(model) for model in (teacher, student)]
-    sides = [list(enumerate(task.outputs)) for task in tasks]
+    teacher_task, student_task = _described(teacher), _described(student)
     # Recipes name a model's only output as they please.
-    if keys and max(map(len, sides)) > 1:
-        sides = [[_pick(side, key) for key in keys] for side in sides]
-    theirs, ours = (
-        [task.network.specs[output.tensor].shape[1:] for _, output in side]
-        for task, side in zip(tasks, sides, strict=True)
+    if len(teacher_task.outputs) == len(student_task.outputs) == 1:
+        keys = None
+    of_teacher, of_student = _chosen(teacher_task, keys), _chosen(student_task, keys)
+    expected, found = (
+        _shapes(teacher_task, of_teacher),
+        _shapes(student_task, of_student),
     )
-    if [shape[-1:] for shape in theirs] != [shape[-1:] for shape in ours]:
+    if [shape[-1:] for shape in expected] != [shape[-1:] for shape in found]:
         raise ValueError(
-            f"the teacher's outputs have shapes {theirs}, and the model's {ours}."
+            f"the teacher's outputs have shapes {expected}, and the model's {found}."
         )
-    pairs = (_Pair(a, b, tasks[1].network) for a, b in zip(*sides, strict=True))
-    return [pair for pair in pairs if pair.student[1].kind != "discrete"]
+    return [
+        _Pair(reference, own, student_task.network)
+        for reference, own in zip(of_teacher, of_student, strict=True)
+        if own.output.kind != "discrete"
+    ]
+
+
+def _shapes(task: Task, outputs: Sequence[_Numbered]) -> list[tuple[int, ...]]:
+    return [task.network.specs[each.output.tensor].shape[1:] for each in outputs]
 
 
 def _described(model: keras.Model) -> Task:
@@ -168,10 +187,12 @@ def _described(model: keras.Model) -> Task:
     return describe(discovery.find_groups(tracer.trace_at(model, shapes)), None)
 
 
-def _pick(outputs: list[tuple[int, Output]], key: Any) -> tuple[int, Output]:
-    named = {output.name: (index, output) for index, output in outputs}
-    known: dict[Any, tuple[int, Output]] = dict(enumerate(outputs))
-    known.update(named)
-    if key not in known:
-        raise ValueError(checks.unknown("output", key, named))
-    return known[key]
+def _chosen(task: Task, keys: Sequence[Any] | None) -> list[_Numbered]:
+    """The outputs with these names or indices. Without any keys, all of them."""
+    outputs = [_Numbered(*pair) for pair in enumerate(task.outputs)]
+    by_name = {each.output.name: each for each in outputs}
+    known: dict[Any, _Numbered] = {**dict(enumerate(outputs)), **by_name}
+    for key in keys or ():
+        if key not in known:
+            raise ValueError(checks.unknown("output", key, by_name))
+    return [known[key] for key in keys] if keys else outputs

@@ -13,7 +13,7 @@ from unitprune.backend.tensors import Tensor
 from unitprune.graph.execution import depthwise
 from unitprune.utils.lazy_tensorflow import tf
 
-# At widths that this does not divide, oneDNN's batch norm is up to 20 times as slow.
+# oneDNN's batch norm is up to 20 times as slow unless the width is a multiple of this.
 VECTOR = 8
 
 

@@ -25,7 +25,7 @@ def test_the_narrow_copy_trains_as_the_masked_model_and_resumes(
     digits_run, tmp_path, monkeypatch
 ):
     widths, use = [], loop.Loop.use
-    monkeypatch.setattr(narrowing, "_LEAST_SAVED", 0)
+    monkeypatch.setattr(narrowing, "_LEAST_MACS_SAVED", 0)
     monkeypatch.setattr(
         loop.Loop,
         "use",
@@ -39,7 +39,7 @@ def test_the_narrow_copy_trains_as_the_masked_model_and_resumes(
 
     for epochs in (2, 3):
         run(digits_run, tmp_path / "parts", epochs)
-    monkeypatch.setattr(narrowing, "_LEAST_SAVED", np.inf)
+    monkeypatch.setattr(narrowing, "_LEAST_MACS_SAVED", np.inf)
     run(digits_run, tmp_path / "masked")
 
     stand_ins.assert_same_checkpoint(

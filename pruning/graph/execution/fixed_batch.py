@@ -63,7 +63,7 @@ def in_batches(op: Any, call: Function, rows: Sequence[int]) -> Function:
         def step(carried: list[Tensor], one: Any) -> tuple[list[Tensor], Any]:
             pairs = zip([*weights, *states], [*values, *carried], strict=True)
             with isolation.isolated(op.name, pairs) as scope:
-                outputs = _with_masks_apart(call(_masked(*one)))
+                outputs = _separate_masks(call(_attach_masks(*one)))
             return list(map(scope.get_current_value, states)), outputs
 
         xs, masks = batch
@@ -86,17 +86,17 @@ def in_batches(op: Any, call: Function, rows: Sequence[int]) -> Function:
             [keras.ops.convert_to_tensor(v.value, v.dtype) for v in variables]
             for variables in (weights, states)
         )
-        return _masked(*compiled(_with_masks_apart(inputs), values, start))
+        return _attach_masks(*compiled(_separate_masks(inputs), values, start))
 
     return run
 
 
-def _with_masks_apart(xs: Sequence[Tensor]) -> tuple[list[Tensor], dict[int, Tensor]]:
+def _separate_masks(xs: Sequence[Tensor]) -> tuple[list[Tensor], dict[int, Tensor]]:
     masks = enumerate(map(sequence_masks.mask_of, xs))
     return list(xs), {index: mask for index, mask in masks if mask is not None}
 
 
-def _masked(xs: Sequence[Tensor], masks: dict[int, Tensor]) -> list[Tensor]:
+def _attach_masks(xs: Sequence[Tensor], masks: dict[int, Tensor]) -> list[Tensor]:
     return [sequence_masks.with_mask(x, masks.get(index)) for index, x in enumerate(xs)]
 
 

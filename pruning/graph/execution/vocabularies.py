@@ -1,4 +1,4 @@
-"""Layers that turn raw values into features: what `adapt` taught them, and shapes."""
+"""Layers that turn raw values into features: their adapted state, and their shapes."""
 
 import tempfile
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ def transfer(old: keras.Layer, new: keras.Layer) -> None:
     """Gives a layer made from a config the original's vocabularies and bins.
 
     Raises:
-        ValueError: The new layer lacks some of the original's parts.
+        ValueError: The new layer lacks some of the original's sublayers.
     """
     for source, target in zip(_adapted(old), _adapted(new), strict=True):
         if source is target:

@@ -9,10 +9,11 @@ import scipy.special
 from unitprune.backend.tensors import as_array
 from unitprune.methods.task.outputs import Output, with_last_axis
 
-# A copy is damaged if it keeps less than these shares: of all decisions, of one
-# class's, of the variance of all quantities, and of one quantity's.
-_LEAST_DECISIONS, _LEAST_OF_A_CLASS = 0.85, 0.8
-_LEAST_EXPLAINED, _LEAST_OF_A_QUANTITY = 0.95, 0.9
+# A copy is damaged if it keeps less than any of these shares.
+_LEAST_DECISIONS = 0.85  # Of all decisions.
+_LEAST_OF_A_CLASS = 0.8  # Of the decisions for one class.
+_LEAST_EXPLAINED = 0.95  # Of the variance of all quantities.
+_LEAST_OF_A_QUANTITY = 0.9  # Of the variance of one quantity.
 # Among more quantities than this, as in an embedding, no single one matters.
 _FEW_QUANTITIES = 32
 # A class's count must be this unlikely by chance, as it may have few examples.
@@ -27,16 +28,16 @@ _NEAR_TIE = 0.2
 class Share(NamedTuple):
     """A share with its count."""
 
-    part: int
+    kept: int
     whole: int
 
     @property
     def value(self) -> float:
         """From 0 to 1. Of nothing, all is kept."""
-        return self.part / self.whole if self.whole else 1.0
+        return self.kept / self.whole if self.whole else 1.0
 
     def __str__(self) -> str:
-        return f"{self.part:,} of {self.whole:,} ({self.value:.1%})"
+        return f"{self.kept:,} of {self.whole:,} ({self.value:.1%})"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,24 +72,28 @@ class Agreement:
         return self.decisions.value if self.decisions else 1.0
 
     def __str__(self) -> str:
-        parts = []
+        clauses = []
         if self.explained is not None:
-            parts.append(f"explains {self.explained:.1%} of the full model's variance")
+            clauses.append(
+                f"explains {self.explained:.1%} of the full model's variance"
+            )
         if self.worst_quantity:
             index, share = self.worst_quantity
-            parts.append(f"the least is {share:.1%}, for value {index}")
+            clauses.append(f"the least is {share:.1%}, for value {index}")
         if self.decisions and self.explained is not None:
-            parts.append(f"its largest value is in the same place in {self.decisions}")
+            clauses.append(
+                f"its largest value is in the same place in {self.decisions}"
+            )
         elif self.decisions and self.positives:
-            parts.append(f"keeps {self.positives} of the full model's positive tags")
-            parts.append(f"adds {self.decisions.whole - self.positives.whole:,}")
+            clauses.append(f"keeps {self.positives} of the full model's positive tags")
+            clauses.append(f"adds {self.decisions.whole - self.positives.whole:,}")
         elif self.decisions:
-            parts.append(f"agrees with the full model on {self.decisions} decisions")
+            clauses.append(f"agrees with the full model on {self.decisions} decisions")
         if self.worst_class:
             index, kept = self.worst_class
             name = "tag" if self.positives else "class"
-            parts.append(f"{name} {index} fares worst, and keeps {kept}")
-        return f"output {self.output!r} ({self.kind}) {'; '.join(parts)}"
+            clauses.append(f"{name} {index} fares worst, and keeps {kept}")
+        return f"output {self.output!r} ({self.kind}) {'; '.join(clauses)}"
 
 
 class Tally:
@@ -96,8 +101,10 @@ class Tally:
 
     def __init__(self, output: Output) -> None:
         self._output = output
-        self._positions, self._squares = 0, np.zeros(())
-        # By the full model's class: all, the equal ones, those and the near ties.
+        self._positions = 0
+        self._squares = np.zeros(())  # Of the errors, for each quantity.
+        # A column for each of the full model's classes. The rows count all decisions,
+        # the equal ones, and those that are equal or were near ties.
         self._counts = np.zeros((3, 1), int)
         self._added_tags = 0
         self._has_tags = False
@@ -153,22 +160,22 @@ class Tally:
         decisions = Share(int(same.sum()), total)
         if self._squares.ndim:
             return self._of_quantities(decisions if total else None)
-        # The chance of keeping so few, if each were kept with the least fair rate.
-        chance, chance_of_close = (
+        # Binomial tests: the p-value of keeping so few, at the lowest acceptable rate.
+        p_values, p_values_with_ties = (
             scipy.special.bdtr(kept, whole, _LEAST_OF_A_CLASS) for kept in (same, close)
         )
-        worst = int(np.argmin(chance))
-        kept = Share(int(same[worst]), int(whole[worst]))
-        has_worst = kept.part < kept.whole and np.count_nonzero(whole) > 1
+        worst = int(np.argmin(p_values))
+        of_worst = Share(int(same[worst]), int(whole[worst]))
+        has_worst = of_worst.kept < of_worst.whole and np.count_nonzero(whole) > 1
         overall = scipy.special.bdtr(close.sum(), total, _LEAST_DECISIONS)
         return Agreement(
             output.name,
             output.kind,
             decisions,
-            (worst, kept) if has_worst else None,
+            (worst, of_worst) if has_worst else None,
             Share(int(same.sum()), int(whole.sum())) if self._has_tags else None,
             is_damaged=bool(
-                overall < _WEAK_SIGNIFICANCE or chance_of_close.min() < _SIGNIFICANCE
+                overall < _WEAK_SIGNIFICANCE or p_values_with_ties.min() < _SIGNIFICANCE
             ),
         )
 

@@ -14,7 +14,9 @@ from unitprune.inputs.signature import has_graph
 from unitprune.methods.evaluation import timing
 
 _LATENCY_BATCH = 32
-_FEWEST_TIMINGS, _TIMING_SECONDS, _PRECISION = 3, 1.0, 0.015
+_FEWEST_TIMINGS = 3
+_TIMING_SECONDS = 1.0
+_PRECISION = 0.015  # Timing stops early at this relative standard error.
 
 
 def file_size(structure: Structure) -> int | None:

@@ -158,8 +158,8 @@ class Judge:
         tallies = list(map(Tally, self._task.outputs))
         for chunk, references, counting in self._references(data):
             found = zip(references, runner(chunk.inputs), counting, strict=True)
-            for tally, parts in zip(tallies, found, strict=True):
-                tally.add(*map(to_numpy, parts))
+            for tally, tensors in zip(tallies, found, strict=True):
+                tally.add(*map(to_numpy, tensors))
         return tuple(tallies[index].result() for index in self._task.order)
 
     def _references(self, data: Chunk | Examples) -> Iterator[tuple[Chunk, Any, Any]]:
@@ -180,8 +180,8 @@ class Judge:
                 zip(network.outputs, values, strict=True)
             ):
                 factors = network.unpadded(tensor, x, inputs), weights.get(index)
-                like = keras.ops.ones(keras.ops.shape(with_last_axis(x))[:-1])
-                counting.append(weighting.position_weights(like, *factors) > 0)
+                positions = keras.ops.ones(keras.ops.shape(with_last_axis(x))[:-1])
+                counting.append(weighting.position_weights(positions, *factors) > 0)
             return values, counting
 
         return backend.compiled(run, network.model.variables)

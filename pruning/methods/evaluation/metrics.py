@@ -61,18 +61,20 @@ class Metric:
         total, count = workers.total(np.zeros(2) + self._sums)
         return float(total / count) if count else 0.0
 
-    def _parts(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor | None]:
+    def _labels_values_weights(
+        self, batch: Batch
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
         """The output's labels, values and sample weights."""
         targets, index = batch.targets, self.index
         return targets.labels[index], batch.values[index], targets.weights.get(index)
 
-    def _position_weights(self, batch: Batch, like: Tensor) -> Tensor:
+    def _position_weights(self, batch: Batch, template: Tensor) -> Tensor:
         """The sample weights, with 0 at padded steps and for an ignored class."""
-        given, values, weights = self._parts(batch)
+        given, values, weights = self._labels_values_weights(batch)
         ignored = labels.ignored_class(self.task.compiled[self.index].loss)
         counted = None if ignored is None else keras.ops.not_equal(given, ignored)
         mask = self.task.mask(self.index, values)
-        return weighting.position_weights(like, mask, weights, counted)
+        return weighting.position_weights(template, mask, weights, counted)
 
 
 class TotalLoss(Metric):
@@ -105,7 +107,7 @@ class OutputLoss(Metric):
         )
 
     def measure(self, state: Sequence[Tensor], batch: Batch) -> list[Tensor]:
-        given, values, weights = self._parts(batch)
+        given, values, weights = self._labels_values_weights(batch)
         size = keras.ops.cast(keras.ops.shape(values)[0], "float32")
         loss = keras.ops.mean(self._loss(given, values, weights))
         return [keras.ops.cast(loss, "float32") * size, size]
@@ -120,7 +122,9 @@ class Accuracy(Metric):
         super().__init__(task, index, "binary_accuracy" if has_tags else "accuracy")
 
     def measure(self, state: Sequence[Tensor], batch: Batch) -> list[Tensor]:
-        right = keras.ops.cast(self._is_right(*self._parts(batch)[:2]), "float32")
+        right = keras.ops.cast(
+            self._is_right(*self._labels_values_weights(batch)[:2]), "float32"
+        )
         weights = self._position_weights(batch, right)
         return [keras.ops.sum(right * weights), keras.ops.sum(weights)]
 
@@ -158,7 +162,10 @@ class MeanRecall(Metric):
         super().__init__(task, index, "mean_recall")
 
     def measure(self, state: Sequence[Tensor], batch: Batch) -> list[Tensor]:
-        output, (given, values, _) = self.task.outputs[self.index], self._parts(batch)
+        output, (given, values, _) = (
+            self.task.outputs[self.index],
+            self._labels_values_weights(batch),
+        )
         truth = losses.true_decisions(output, given, values)
         right = keras.ops.cast(
             keras.ops.equal(truth, output.decisions(values)), "float32"
@@ -217,7 +224,7 @@ class KerasMetric(Metric):
         return float(np.mean(to_numpy(keras.tree.flatten(value)[0])))
 
     def _arguments(self, batch: Batch) -> list[Tensor]:
-        given, values, weights = self._parts(batch)
+        given, values, weights = self._labels_values_weights(batch)
         if weights is None or not self._weighted:
             return [given, values]
         if self._is_stock and len(weights.shape) < len(values.shape) - 1:
@@ -238,9 +245,9 @@ class WholeData(Metric):
         self._batches = []
 
     def measure(self, state: Sequence[Tensor], batch: Batch) -> list[Tensor]:
-        given, values, _ = self._parts(batch)
-        like = with_last_axis(values)[..., 0]
-        return [given, values, self._position_weights(batch, like)]
+        given, values, _ = self._labels_values_weights(batch)
+        template = with_last_axis(values)[..., 0]
+        return [given, values, self._position_weights(batch, template)]
 
     def record(self, measured: list[Tensor]) -> None:
         self._batches.append(list(map(to_numpy, measured)))

@@ -11,16 +11,20 @@ from unitprune.methods.task.outputs import Output, differentiable, with_last_axi
 
 FEWEST_EXAMPLES = 16
 _MOST_EXAMPLES = 64
-# How far the spread may be from batch norm's, if all its units are off alike. A
-# frozen layer was often trained on other data, and gets more room.
-_MOST_RATIO, _MOST_RATIO_IF_FROZEN, _MOST_RATIO_EVER = 1.7, 3.5, 20
-# If the means are off too, in standard deviations, a smaller ratio is plain enough.
-_MOST_SHIFT, _MOST_RATIO_IF_SHIFTED = 0.4, 1.4
+# The limits on the ratio between the activations' spread and the one that batch norm
+# has stored. Lower limits catch more wrong scalings, and refuse more right ones.
+_MOST_RATIO = 1.7  # If all units are off alike.
+_MOST_RATIO_IF_SHIFTED = 1.4  # If their means are off too, by `_MOST_SHIFT`.
+_MOST_RATIO_IF_FROZEN = 3.5  # A frozen layer was often trained on other data.
+_MOST_RATIO_EVER = 20
+_MOST_SHIFT = 0.4  # In standard deviations.
 # Between the logits of the two likeliest classes.
 _LARGEST_MARGIN = 45
 # A sigmoid or tanh of anything larger rounds to its limit.
 _SATURATING_INPUT = 16
-_LARGEST_SCALED_PIXEL, _LARGEST_PIXEL, _FEWEST_PIXELS = 20, 256, 16
+_LARGEST_SCALED_PIXEL = 20
+_LARGEST_PIXEL = 256
+_FEWEST_PIXELS = 16
 # Rescaled pixels must divide the loss by this much to prove the others wrong.
 _PLAINLY_LOWER_LOSS = 4
 _TINY_INPUT = 0.05

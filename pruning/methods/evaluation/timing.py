@@ -19,7 +19,8 @@ from unitprune.utils import checks
 from unitprune.utils.lazy_tensorflow import tf
 
 RUNTIMES = ("keras", "litert", "litert_int8")
-_MOST_ROUNDS, _ROUNDS_PER_LOOK = 400, 20
+_MOST_ROUNDS = 400
+_ROUNDS_BETWEEN_CHECKS = 20  # Of whether the ratio is known well enough.
 Runner = Callable[[], object]
 
 
@@ -42,7 +43,7 @@ class Ratio(NamedTuple):
         """From seconds [rounds, 2]."""
         ratios = times[:, 0] / times[:, 1]
         median = float(np.median(ratios))
-        # For normal noise, a median's error is 1.86 of this deviation over the root.
+        # For normal noise, the standard error of a median is 1.86 * MAD / sqrt(n).
         deviation = float(np.median(np.abs(ratios - median)))
         return cls(median, 1.86 * deviation / len(ratios) ** 0.5)
 
@@ -140,7 +141,7 @@ def take_turns(
             run()
             times[-1].append(time.perf_counter() - start)
         spent += sum(times[-1])
-        due = len(times) >= rounds and len(times) % _ROUNDS_PER_LOOK == 0
+        due = len(times) >= rounds and len(times) % _ROUNDS_BETWEEN_CHECKS == 0
         if due and enough and enough(Ratio.of(np.array(times))):
             break
     return np.array(times)

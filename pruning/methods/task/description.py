@@ -229,11 +229,11 @@ def run_in_chunks(
     network: Network, chunk: Chunk, tensors: Sequence[int]
 ) -> list[np.ndarray]:
     """Some tensors' values for a few examples, which may be too many to run at once."""
-    parts = [
+    by_chunk = [
         list(map(to_numpy, network.run(network.feed(each.inputs), tensors)))
         for each in Examples(network.model, chunk).chunks(network.chunk_size())
     ]
-    return [np.concatenate(each) for each in zip(*parts, strict=True)]
+    return [np.concatenate(each) for each in zip(*by_chunk, strict=True)]
 
 
 def _labels_by_output(

@@ -35,11 +35,11 @@ def require_same_ends(teacher: Structure, student: Structure) -> None:
         "inputs": [input_names(each.model) for each in both],
         "outputs": [by_output.output_names(each.network) for each in both],
     }
-    for what, (theirs, ours) in names.items():
-        if theirs != ours and sorted(theirs) == sorted(ours):
+    for what, (of_teacher, of_student) in names.items():
+        if of_teacher != of_student and sorted(of_teacher) == sorted(of_student):
             raise ValueError(
-                f"The teacher has the {what} {theirs}, and the student has them in "
-                f"another order: {ours}. Give both models the same order."
+                f"The teacher has the {what} {of_teacher}, and the student has them in "
+                f"another order: {of_student}. Give both models the same order."
             )
     expected, found = map(_output_shapes, both)
     if expected != found:
@@ -72,7 +72,8 @@ class Alignment:
     @classmethod
     def of(cls, task: Task, teacher: Structure, student: Structure) -> "Alignment":
         """Compares the models' last activations."""
-        outputs, conversions = list(task.outputs), []
+        outputs = list(task.outputs)
+        conversions: list[Callable[[Any], Any] | None] = []
         for index, tensor in enumerate(student.network.outputs):
             output = outputs[index]
             own = evidence.final_activation(student, tensor)
