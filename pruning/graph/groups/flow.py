@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import keras
 import numpy as np
@@ -26,7 +26,7 @@ from unitprune.graph.groups.facts import (
 from unitprune.graph.groups.linear import Ids, Linear, Transform, View
 
 RoleName = Literal["pointwise", "routing", "other"]
-Kernel = keras.Variable | View
+Kernel: TypeAlias = keras.Variable | View
 
 
 class Flow(Call):

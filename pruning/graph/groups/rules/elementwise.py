@@ -20,7 +20,7 @@ def operands(flow: Flow) -> list[Any]:
     """A call's tensors and constants, without any mask."""
     args, kwargs = flow.arguments
     named = [x for key, x in kwargs.items() if key not in ("mask", "training")]
-    found = []
+    found: list[Any] = []
     for x in (*args, *named):
         found += keras.tree.flatten(x) if _holds_tensor(flow, x) else [x]
     return [x for x in found if x is not None]
