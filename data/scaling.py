@@ -28,8 +28,7 @@ SCALINGS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
 
 def find_scaling(name: str, channels: int) -> Callable[[tf.Tensor], tf.Tensor]:
     """The scaling of this name, for images with so many channels."""
-    if not isinstance(name, str) or name not in SCALINGS:
-        raise ValueError(checks.unknown("scaling", name, SCALINGS))
+    checks.choice("scaling", name, SCALINGS)
     if channels != 3 and name in ("imagenet", "vgg"):
         raise ValueError(f"The scaling {name!r} is for colour images, not grey ones.")
     return SCALINGS[name]

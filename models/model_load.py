@@ -158,8 +158,7 @@ def _build(name: str | None, shape: Sequence[int], classes: int) -> keras.Model:
         bound = gin.get_bindings(arch.generic_convnet).get("model_arch")
         return arch.generic_convnet(arch.with_output(bound, classes), shape)
     known = [*model_defs.ARCHS, *resnet.RESNETS, *applications.APPLICATIONS]
-    if name not in known:
-        raise ValueError(checks.unknown("model", name, known))
+    checks.choice("model", name, known)
     if name in resnet.RESNETS:
         return resnet.cifar_resnet(name, shape, classes)
     if name in applications.APPLICATIONS:

@@ -1,7 +1,7 @@
 """The settings of an AMC environment."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from unitprune.amc import rewards
@@ -86,10 +86,9 @@ class AmcConfig:
         )
         checks.non_negative(ft_learning_rate=self.ft_learning_rate)
 
-    def _choose(self, field: str, known: Iterable[str]) -> None:
+    def _choose(self, field: str, known: Collection[str]) -> None:
         value = getattr(self, field)
-        if str(value).lower() not in known:
-            raise ValueError(checks.unknown(field, value, known))
+        checks.choice(field, str(value).lower(), known)
         object.__setattr__(self, field, value.lower())
 
     @classmethod
@@ -102,8 +101,8 @@ class AmcConfig:
                 f"`config` must be an `AmcConfig` or a dict, got {config!r}."
             )
         known = [field.name for field in dataclasses.fields(cls)]
-        for name in config.keys() - known:
-            raise ValueError(checks.unknown("setting", name, known))
+        for name in config:
+            checks.choice("setting", name, known)
         return cls(**config)
 
     @property

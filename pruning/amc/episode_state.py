@@ -15,21 +15,6 @@ from unitprune.methods.scoring.layer_choice import choose_layers
 _MAX_LATER_ACTION = 0.9
 
 
-def constrained(
-    action: float, excess: float, later: float, own: float, high: float
-) -> float:
-    """Raises an action to what the later steps cannot be counted on to remove.
-
-    Args:
-        action: The share of this step's units to remove.
-        excess: The MACs still above the budget.
-        later: The MACs that only later steps can shrink.
-        own: The MACs that this step can shrink.
-        high: The share that later steps are counted on for.
-    """
-    return min(1, max(action, (excess - high * later) / own))
-
-
 def choose_groups(structure: Structure, layers: Sequence[str] | None) -> list[Group]:
     """The groups to visit, in the network's order."""
     if layers is not None:
@@ -105,14 +90,11 @@ class EpisodeState:
             return count
         own = self._shrinks[self.step]
         later = self._macs[self._shrinks[self.step + 1 :].any(axis=0) & ~own].sum()
-        excess = self.macs - self._budget
-        needed = constrained(
-            0, excess, later, self._macs[own].sum() or 1, self._later_action
-        )
-        count = max(
-            count,
-            math.ceil(needed * width / self._group_size - 1e-9) * self._group_size,
-        )
+        # The paper's Algorithm 1: remove what later steps cannot be counted on for.
+        excess = self.macs - self._budget - self._later_action * later
+        needed = np.clip(excess / (self._macs[own].sum() or 1), 0, 1)
+        size = self._group_size
+        count = max(count, math.ceil(needed * width / size - 1e-9) * size)
         # That estimate ignores the later steps' rounding, so count exactly as well.
         widths = self._narrowest(self._later_action)
         widths[: self.step] = [self.keep[g.ids].sum() for g in self.groups[: self.step]]

@@ -89,8 +89,8 @@ def prune_and_finetune_model(
 
     Args:
         dataset_name: None means the run folder's own, or else imagenet_vgg.
-        flop_regularizer: Times a unit's MFLOPs, is subtracted from its normalised
-            score, so that costly layers lose units sooner.
+        flop_regularizer: This times a unit's MFLOPs is subtracted from its
+            normalised score, so that costly layers lose units sooner.
         n_units_target: The number of units to prune.
         checkpoint_interval: In pruned units. The last one is saved too.
         n_finetune: The steps after each unit.

@@ -47,8 +47,7 @@ class Project:
 
     def weight(self, node: str) -> str:
         """The name of a node's weight."""
-        if node not in self.weights:
-            raise ValueError(checks.unknown("prunable node", node, self.weights))
+        checks.choice("prunable node", node, self.weights)
         return self.weights[node]
 
 
@@ -104,8 +103,7 @@ def create_config(
         optim: What to do.
         framework: "keras", "tensorflow" or "pytorch". The text is the same for all.
     """
-    if framework not in _FRAMEWORKS:
-        raise ValueError(checks.unknown("framework", framework, _FRAMEWORKS))
+    checks.choice("framework", framework, _FRAMEWORKS)
     if isinstance(project, keras.Model):
         project = Project.from_model(project)
     return str(ScheduledModifierManager(list(_modifiers(project, optim))))
@@ -124,17 +122,16 @@ def _modifiers(project: Project, optim: Optimization) -> Iterator[Modifier]:
                 **_epochs(pruning),
             )
     for rate in optim.lr_mods:
+        checks.choice("clazz", rate.clazz, ("set", *_CLASSES))
         if rate.clazz == "set":
             yield SetLearningRateModifier(learning_rate=rate.init_lr, **_epochs(rate))
-        elif rate.clazz in _CLASSES:
+        else:
             yield LearningRateModifier(
                 lr_class=_CLASSES[rate.clazz],
                 lr_kwargs=dict(rate.args),
                 init_lr=rate.init_lr,
                 **_epochs(rate),
             )
-        else:
-            raise ValueError(checks.unknown("clazz", rate.clazz, ("set", *_CLASSES)))
     for entry in optim.trainable:
         for flag, params in _by_value(project, entry.nodes).items():
             yield TrainableParamsModifier(

@@ -54,23 +54,18 @@ class Static:
     def __post_init__(self) -> None:
         self.level(0)
         checks.seed(self.seed)
-        if self.init_method not in _INIT_METHODS:
-            raise ValueError(
-                checks.unknown("init_method", self.init_method, _INIT_METHODS)
-            )
+        checks.choice("init_method", self.init_method, _INIT_METHODS)
 
     def level(self, step: int) -> float:
         """The target sparsity after so many steps."""
-        checks.fractions(sparsity=self.sparsity)
-        return float(self.sparsity)
+        varies = self._timing.every and callable(self.sparsity)
+        level = self.sparsity(step) if varies else self.sparsity
+        checks.fractions(sparsity=level)
+        return float(level)
 
     @property
     def _timing(self) -> Timing:
         return Timing()
-
-    @property
-    def _final(self) -> float:
-        return math.nan
 
     def bind(self, context: Context) -> Pruning:
         """Its action on one model, which sets the first mask now."""
@@ -84,8 +79,9 @@ class Static:
             raise ValueError(
                 f"`param_filter` selects none of the weights of {context.model.name!r}."
             )
+        final = self.sparsity.final if isinstance(self.sparsity, Gradual) else math.nan
         found = targets.ungrouped_targets(
-            dict.fromkeys(chosen, self._final), Pattern("unstructured")
+            dict.fromkeys(chosen, final), Pattern("unstructured")
         )
         sparsifier = Sparsifier(context, found)
 
@@ -122,20 +118,15 @@ class GMP(Static):
     update: Mapping[str, int | None] | None = None
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         update = dict(self.update or {})
-        for key in update.keys() - _UPDATE_KEYS:
-            raise ValueError(checks.unknown("key of `update`", key, _UPDATE_KEYS))
+        for key in update:
+            checks.choice("key of `update`", key, _UPDATE_KEYS)
         checks.optional_integers(1, freq=update.get("freq"))
         checks.optional_integers(0, start=update.get("start"))
         checks.optional_integers(update.get("start") or 0, stop=update.get("stop"))
         if isinstance(self.sparsity, Gradual):
             checks.fractions(final=self.sparsity.final)
-
-    def level(self, step: int) -> float:
-        level = self.sparsity(step) if callable(self.sparsity) else self.sparsity
-        checks.fractions(sparsity=level)
-        return float(level)
+        super().__post_init__()
 
     @property
     def _timing(self) -> Timing:
@@ -143,10 +134,6 @@ class GMP(Static):
         return Timing(
             update.get("start") or 0, update.get("freq") or 1, update.get("stop")
         )
-
-    @property
-    def _final(self) -> float:
-        return self.sparsity.final if isinstance(self.sparsity, Gradual) else math.nan
 
 
 # How `LogSparsity` finds the callback that masks a model.

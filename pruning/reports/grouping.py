@@ -1,7 +1,7 @@
-"""Reads results for one plot, and names them so that only like runs share a line.
+"""Reads results for a plot, named so that only comparable runs are averaged.
 
-Runs are alike if they have the same architecture, dataset, limits and scorer's code.
-Their seeds, and so their weights, may differ.
+Runs are comparable if they have the same architecture, dataset, settings and scorer's
+code. Their seeds, and so their weights, may differ.
 """
 
 import dataclasses

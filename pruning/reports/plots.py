@@ -47,7 +47,9 @@ class Summary(NamedTuple):
     runs: int
 
 
-def sweep_marks(sweeps: Sequence[Sequence[Point]], split: str) -> list[Measurement]:
+def sweep_measurements(
+    sweeps: Sequence[Sequence[Point]], split: str
+) -> list[Measurement]:
     """A panel for each layer. A run is one seed in one file."""
     one_size = len({point.val_size for points in sweeps for point in points}) == 1
     return [
@@ -77,7 +79,9 @@ def plot_sweeps(
         path: A .png or .pdf file.
         split: "test" or "train".
     """
-    save(lambda: _draw(sweep_marks(sweeps, split), "Fraction pruned", split), path)
+    save(
+        lambda: _draw(sweep_measurements(sweeps, split), "Fraction pruned", split), path
+    )
 
 
 def plot_comparisons(tables: Sequence[Sequence[Row]], path: files.PathLike) -> None:

@@ -4,7 +4,7 @@ import difflib
 import math
 import numbers
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 _MOST_LISTED = 30
@@ -107,6 +107,12 @@ def listing(names: Iterable[Any]) -> str:
     words = [str(name) for name in names]
     more = len(words) - _MOST_LISTED
     return ", ".join(words[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
+
+
+def choice(kind: str, name: Any, known: Collection[str]) -> None:
+    """Requires a name that is among `known`."""
+    if not isinstance(name, str) or name not in known:
+        raise ValueError(unknown(kind, name, known))
 
 
 def unknown(kind: str, name: Any, known: Iterable[str]) -> str:

@@ -23,9 +23,10 @@ def writing(path: PathLike, *library_errors: type[Exception]) -> Iterator[None]:
         path: What the block writes.
         *library_errors: What a library that writes raises in place of `OSError`.
     """
+    errors: tuple[type[Exception], ...] = (OSError, *library_errors)
     try:
         yield
-    except (OSError, *library_errors) as error:
+    except errors as error:
         # TensorFlow starts a message with its operation, in double braces.
         first_line = str(error).rpartition("}} ")[2].partition("\n")[0]
         cause = getattr(error, "strerror", None) or first_line

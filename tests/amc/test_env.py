@@ -8,7 +8,6 @@ import pytest
 import unitprune
 from tests import zoo
 from unitprune.amc import AmcConfig, AmcEnv, Performance, make_agent
-from unitprune.amc.episode_state import constrained
 
 
 def convnet():
@@ -50,9 +49,15 @@ def test_gymnasium_accepts_it(agent):
     assert "MACs" in env.render()
 
 
-def test_the_constraint_of_the_paper():
-    assert constrained(0.1, 900 - 0.5 * 1000, 400, 200, 0.8) == pytest.approx(0.4)
-    assert constrained(0.7, 400, 400, 200, 0.8) == 0.7
+@pytest.mark.parametrize(("action", "achieved"), [(0.1, 0.5), (0.7, 0.7)])
+def test_the_constraint_of_the_paper(action, achieved):
+    env = make(target_density=0.5)
+
+    play(env, [action])
+
+    # Of 40,590 MACs, the first step can shrink 40,320 and later steps the other 270.
+    # So it must remove at least (0.5 * 40,590 - 0.8 * 270) / 40,320 = 0.498.
+    assert env.episode.achieved == [achieved]
 
 
 def test_the_observations():

@@ -45,7 +45,7 @@ def sweeps(tmp_path_factory):
 
 
 def runs_by_line(paths):
-    marks = plots.sweep_marks(grouping.read_sweeps(paths), "test")
+    marks = plots.sweep_measurements(grouping.read_sweeps(paths), "test")
     lines = plots.summarize(marks, "loss")["hidden"]
     return {line.method: summary.runs for line, summary in lines.items()}
 

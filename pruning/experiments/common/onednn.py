@@ -24,10 +24,9 @@ class Kernels(storage.Record):
 
 def in_use() -> bool:
     """What TensorFlow has chosen. The variable may have changed since."""
-    # This has no public name.
-    from tensorflow.python.util import _pywrap_util_port
+    from unitprune.backend import keras_internals
 
-    return bool(_pywrap_util_port.IsMklEnabled())
+    return keras_internals.uses_onednn()
 
 
 def recorded(folder: files.PathLike) -> bool | None:

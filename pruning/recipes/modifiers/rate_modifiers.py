@@ -136,8 +136,7 @@ class LearningRateModifier(_Rate):
 
     @pydantic.model_validator(mode="after")
     def _check_kwargs(self) -> Self:
-        if self.lr_class not in _KWARGS:
-            raise ValueError(checks.unknown("lr_class", self.lr_class, _KWARGS))
+        checks.choice("lr_class", self.lr_class, _KWARGS)
         wanted, kwargs = _KWARGS[self.lr_class], self.lr_kwargs
         if set(kwargs) != set(wanted):
             raise ValueError(

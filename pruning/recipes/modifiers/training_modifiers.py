@@ -55,7 +55,7 @@ class TrainableParamsModifier(Modifier):
             # The traced step holds the old list of weights.
             model.make_train_function(force=True)
 
-        return Action(timing, update, early=True)
+        return Action(timing, update, ends_early=True)
 
 
 def _train_later(model: keras.Model, variables: list[keras.Variable]) -> None:
@@ -124,7 +124,7 @@ class _Distilling(Action):
         self._title, self._distillation = title, distillation
 
     def begin(self) -> None:
-        self.done = None
+        self.last_due = None
 
     def after_step(self) -> None:
         if self._distillation.is_ignored:

@@ -28,7 +28,7 @@ class Context:
         data: Examples for scorers and repairs.
         teacher: The model to distil from.
         seed: For random scores.
-        owners: For each group, the units that each target masks. The key None has
+        masked_by: For each group, the units that each target masks. The key None has
             those that were masked before.
     """
 
@@ -38,7 +38,9 @@ class Context:
     data: Any = None
     teacher: keras.Model | None = None
     seed: int = 8
-    owners: dict[Group, dict[Any, np.ndarray]] = dataclasses.field(default_factory=dict)
+    masked_by: dict[Group, dict[Any, np.ndarray]] = dataclasses.field(
+        default_factory=dict
+    )
 
     @functools.cached_property
     def parameters(self) -> list[selectors.Parameter]:
@@ -75,16 +77,16 @@ class Action:
         update: Does it, given the step.
         persistent: Whether what it did is in the weights or on the disk. If not, a
             resumed run repeats its last update.
-        early: Whether its last update comes right after the step before, so that
+        ends_early: Whether its last update comes right after the step before, so that
             it is not lost where training ends there.
-        done: The step at which its last update was due.
+        last_due: The step at which its last update was due.
     """
 
     timing: Timing
     update: Callable[[int], None]
     persistent: bool = False
-    early: bool = False
-    done: int | None = None
+    ends_early: bool = False
+    last_due: int | None = None
 
     def begin(self) -> None:
         """Called when a `fit` starts."""

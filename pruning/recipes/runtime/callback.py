@@ -201,15 +201,15 @@ class ScheduledCallback(Hook):
         due = []
         for action in self.actions:
             due_step = action.timing.latest(step)
-            if due_step is not None and due_step != action.done:
+            if due_step is not None and due_step != action.last_due:
                 due.append((due_step, action))
         return sorted(due, key=lambda pair: pair[0])
 
     def _update(self, step: int, only_ends: bool = False) -> None:
         for due_step, action in self._due(step):
-            if not only_ends or (action.early and action.timing.is_over(step)):
+            if not only_ends or (action.ends_early and action.timing.is_over(step)):
                 action.update(step)
-                action.done = due_step
+                action.last_due = due_step
 
     def _skip_to(self, step: int) -> None:
         """Repeats each last update before a step, which finds the masks again."""
@@ -217,14 +217,16 @@ class ScheduledCallback(Hook):
         for due_step, action in self._due(step - 1):
             if isinstance(action, Pruning) or not action.persistent:
                 action.update(due_step)
-            action.done = due_step
+            action.last_due = due_step
 
     def _schedule(self) -> dict[str, np.ndarray]:
         steps_per_epoch = self._context().steps_per_epoch or self._epoch_steps or 0
         state = {
             "step": np.array(self.steps_done),
             "steps_per_epoch": np.array(steps_per_epoch),
-            "done": np.array([-1 if a.done is None else a.done for a in self.actions]),
+            "done": np.array(
+                [-1 if a.last_due is None else a.last_due for a in self.actions]
+            ),
         }
         for index, action in enumerate(self.actions):
             state.update({f"{index}/{k}": x for k, x in action.get_state().items()})
@@ -245,5 +247,5 @@ class ScheduledCallback(Hook):
         self.steps_done = int(state["step"])
         for index, action in enumerate(self.actions):
             done = state["done"][index]
-            action.done = int(done) if action.persistent and done >= 0 else None
+            action.last_due = int(done) if action.persistent and done >= 0 else None
             action.set_state(storage.section(state, index))

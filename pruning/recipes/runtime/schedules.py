@@ -34,8 +34,7 @@ class Gradual:
         checks.non_negative(start=self.start, end=self.end)
         if self.end < self.start:
             raise ValueError(f"`end` ({self.end}) is before `start` ({self.start}).")
-        if self.inter_func not in CURVES:
-            raise ValueError(checks.unknown("inter_func", self.inter_func, CURVES))
+        checks.choice("inter_func", self.inter_func, CURVES)
 
     def __call__(self, time: float) -> float:
         """The level at a time, which is in the units of `start` and `end`."""

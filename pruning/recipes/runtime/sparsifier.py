@@ -108,7 +108,9 @@ class Sparsifier:
         keep = masks.current(self.context.structure)
         for target, masked in zip(self.targets, chosen, strict=True):
             for group in target.groups:
-                shared = self.context.owners.setdefault(group, {None: ~keep[group.ids]})
+                shared = self.context.masked_by.setdefault(
+                    group, {None: ~keep[group.ids]}
+                )
                 shared[target] = masked
                 keep[group.ids] = ~np.any(list(shared.values()), axis=0)
         return keep
@@ -158,7 +160,7 @@ class Pruning(Action):
         timing: Timing,
         update: Callable[[int], None],
     ) -> None:
-        super().__init__(timing, update, persistent=True, early=True)
+        super().__init__(timing, update, persistent=True, ends_early=True)
         self.title, self.sparsifier = title, sparsifier
         self.starts: list[float] = []
         self.released = False
@@ -195,7 +197,7 @@ class Pruning(Action):
         size = sum(len(target.masked) for target in targets)
         reached = sum(map(np.count_nonzero, held)) / size
         final = sum(target.final * len(target.masked) for target in targets) / size
-        finished = self.done is not None and self.done == self.timing.end
+        finished = self.last_due is not None and self.last_due == self.timing.end
         close = abs(reached - final) * size <= len(targets) / 2
         if self.released or np.isnan(final) or close or (finished and not restored):
             return None

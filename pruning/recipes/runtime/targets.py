@@ -45,7 +45,7 @@ class Target:
         pattern: The mask type.
         final: The sparsity that the recipe ends with.
         groups: The engine's groups that are masked, whole, for them.
-        ungrouped: Those of the weights that are masked on their own.
+        ungrouped: Those of the weights that are masked without a group.
         masked: True for the blocks that this target has masked.
     """
 

@@ -70,7 +70,7 @@ def test_names_stay_text(tmp_path, name):
 def test_mean_and_spread_over_seeds_and_files():
     sweeps = [curve([1, 2]) + curve([3, 4], seed=9), curve([2, 10], counts=(0, 8))]
 
-    (summary,) = plots.summarize(plots.sweep_marks(sweeps, "test"), "loss")[
+    (summary,) = plots.summarize(plots.sweep_measurements(sweeps, "test"), "loss")[
         "conv_1"
     ].values()
 
