@@ -51,7 +51,7 @@ def test_a_sweep_has_a_curve_for_each_scope(digits_run, tmp_path):
     assert len(points) == 8 and losses["first_units"] != losses["last_units"]
     assert losses["lo/by_index"] == pytest.approx(losses["first_units"], rel=1e-5)
     assert losses["hi/by_index"] == pytest.approx(losses["last_units"], rel=1e-5)
-    with pytest.raises(ValueError, match=r"hi%2Fby_index.*the scorer's code changed"):
+    with pytest.raises(ValueError, match=r"the scorer's code changed.*hi%2Fby_index"):
         sweep("hi/by_index.sign = -2")
 
 
