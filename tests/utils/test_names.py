@@ -4,13 +4,13 @@ from unitprune.utils.names import Names, is_inside
 
 NAMES = Names(
     "layer",
-    [("fc", 1), ("a/fc", 2), ("a/conv", 3), ("b/conv", 4), ("a/tied", 5), ("b/tied", 5)],
+    [("fc", 1), ("a/fc", 2), ("a/conv", 3), ("b/conv", 4), ("a/tie", 5), ("b/tie", 5)],
 )
 
 
 @pytest.mark.parametrize(
     ("name", "expected"),
-    [("fc", [1]), ("a/fc", [2]), ("b/conv", [4]), ("tied", [5]), ("c", []), ("a", [])],
+    [("fc", [1]), ("a/fc", [2]), ("b/conv", [4]), ("tie", [5]), ("c", []), ("a", [])],
 )
 def test_a_whole_path_or_its_end(name, expected):
     assert NAMES.find(name) == expected
