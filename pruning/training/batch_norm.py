@@ -15,6 +15,7 @@ from unitprune import backend
 from unitprune.backend import keras_internals, sublayers
 from unitprune.backend.tensors import Tensor, to_numpy
 from unitprune.graph.execution.network import Network
+from unitprune.training import kernels
 
 # More examples cost more time, and make the statistics hardly any better.
 _EXAMPLES = 2048
@@ -105,7 +106,7 @@ class Statistics:
                 return
 
     def _forward(self, x: Any, weights: Any, state: Any) -> list[Tensor]:
-        with contextlib.ExitStack() as undo:
+        with kernels.fastest(self._model), contextlib.ExitStack() as undo:
             for layer in self._layers:  # The average is then the last batch's value.
                 undo.enter_context(keras_internals.patch(layer, momentum=0.0))
             return self._model.stateless_call(weights, state, x, training=True)[1]
