@@ -426,3 +426,12 @@ def encoder_decoder():
     _, state = layers.GRU(5, return_state=True, name="encoder")(inputs[:, :2])
     decoder = layers.GRU(5, name="decoder")
     return head(inputs, decoder(inputs[:, 2:], initial_state=state))
+
+
+@model
+def dot_products():
+    inputs = keras.Input((5,))
+    a, b = (layers.Dense(6, name=name)(inputs) for name in "ab")
+    c, d = (layers.Dense(5, "tanh", name=name)(inputs) for name in "cd")
+    both = layers.Dot(1)([a, b]), keras.ops.sum(c * d, axis=1, keepdims=True)
+    return head(inputs, layers.Concatenate()(both))

@@ -73,8 +73,3 @@ def stock_class(layer: Any) -> type:
         if methods - _SETTINGS_METHODS:
             break
     return type(layer)
-
-
-def is_plain(layer: Any) -> bool:
-    """Whether a layer and those in it lack LoRA, whose weights no rule knows."""
-    return not any(getattr(each, "lora_enabled", False) for _, each in walk(layer))

@@ -20,7 +20,7 @@ from unitprune.methods.allocation.budget import Budget, read_shares
 from unitprune.methods.allocation.speed import SpeedBudget
 from unitprune.methods.evaluation import assessment, judge, sanity
 from unitprune.methods.evaluation.timing import Runtime
-from unitprune.methods.repair import biases
+from unitprune.methods.repair import biases, factorization
 from unitprune.methods.repair.registry import repair_name
 from unitprune.methods.scoring import registry
 from unitprune.methods.scoring.layer_choice import free_groups
@@ -242,7 +242,11 @@ class _Job:
         self.original = discovery.find_groups(tracer.trace(model, examples))
         self._free = free_groups(self.original, *choice)
         self._wide, self._added = self.original, tuple[str, ...]()
-        if method.repair != "none" and biases.lacking_bias(self.original, self._free):
+        self._aligns = method.repair == "refit" and bool(
+            factorization.dot_products(self.original, self._free)
+        )
+        lacks_bias = biases.lacking_bias(self.original, self._free)
+        if self._aligns or (method.repair != "none" and lacks_bias):  # Needs a copy.
             self._wide, self._added = biases.with_biases(
                 self.original, self._free, examples
             )
@@ -265,6 +269,9 @@ class _Job:
 
     @functools.cached_property
     def _planner(self) -> planner.Planner:
+        if self._aligns:
+            examples = Examples(self._wide.model, self._fitted)
+            factorization.align(self._wide, self._free, examples)
         task = self.task.of_copy(self._wide)
         return planner.Planner(self._wide, self._free, self._fitted, task, self._seed)
 

@@ -1,5 +1,7 @@
 """From the units that stay in one model to a `Plan`, and back."""
 
+import contextlib
+import dataclasses
 from collections.abc import Iterable
 
 import numpy as np
@@ -33,11 +35,27 @@ def plan_of(structure: Structure, keep: Keep, added_biases: Iterable[str] = ()) 
 
 def edits_of(structure: Structure, plan: Plan) -> Edits:
     """The edits that a plan describes. Refuses one for another model."""
-    return Edits(keep_of(structure, plan), _biases_of(structure, plan))
+    plan = _with_valid_places(structure, plan)
+    return Edits(_keep_of(structure, plan), _biases_of(structure, plan))
 
 
 def keep_of(structure: Structure, plan: Plan) -> Keep:
     """The `Keep` that a plan describes. Refuses one for another model."""
+    return _keep_of(structure, _with_valid_places(structure, plan))
+
+
+def _with_valid_places(structure: Structure, plan: Plan) -> Plan:
+    """The plan, left to go by names if its places give another model than it says.
+
+    Places count producers, so they move when a layer of the model gains a rule.
+    """
+    with contextlib.suppress(ValueError):
+        if plan.after in (None, _digest(structure, _keep_of(structure, plan))):
+            return plan
+    return dataclasses.replace(plan, places={})
+
+
+def _keep_of(structure: Structure, plan: Plan) -> Keep:
     keep, by_place = structure.keep_all(), {g.place: g for g in structure.groups}
     if plan.before not in (None, _digest(structure, keep)):
         raise ValueError(

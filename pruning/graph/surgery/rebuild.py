@@ -217,6 +217,7 @@ class _Builder:
         """
         made: dict[int, keras.Variable] = {}
         for old, new in self._layers:
+            _enable_lora(old, new)
             for source, target in self._pairs(old, new):
                 value = keras.ops.convert_to_numpy(source)
                 value = narrowed(self._structure, self._keep, source, value)
@@ -255,6 +256,17 @@ class _Builder:
                 "weights in `build`."
             )
         return zip(old.weights, targets, strict=True)
+
+
+def _enable_lora(old: keras.Layer, new: keras.Layer) -> None:
+    """Gives a copy the LoRA that an attention layer's config leaves out."""
+    copies = dict(sublayers.walk(new))
+    for path, layer in sublayers.walk(old):
+        copy = copies.get(path)
+        if copy is not None and getattr(layer, "lora_enabled", False):
+            if not copy.lora_enabled:
+                copy.enable_lora(layer.lora_rank, a_initializer="zeros")
+            copy.lora_alpha = layer.lora_alpha  # Keras 3.15's `build` resets it.
 
 
 def _non_weights(layer: keras.Layer) -> list[keras.Variable]:

@@ -197,7 +197,7 @@ def halves(op: Any) -> tuple[type[Piece], type[Piece]] | None:
     kind = sublayers.stock_class(op)
     if kind in SEPARABLE:
         return Depthwise, Pointwise
-    if kind in ATTENTION and sublayers.is_plain(op):
+    if kind in ATTENTION:
         flat_output = len(projections(op)["attention_output"].kernel.shape) == 3
         return (Heads, Projection) if flat_output else None
     return None

@@ -78,7 +78,11 @@ def _new_values(
 ) -> list[tuple[keras.Variable, np.ndarray]]:
     """The variables that a repair changes, each with its new value."""
     views = ((structure.linear(n).kernel, k) for n, k in repair.kernels.items())
-    values = {id(view.variable): view.stored(kernel) for view, kernel in views}
+    values = {
+        id(view.variable): view.stored(kernel)
+        for view, kernel in views
+        if id(view.variable) in structure.weights  # A dot product has no weights.
+    }
     for node, shift in repair.shifts.items():
         for variable, change in biases.deposits(structure, node, shift[None], keep):
             before = values.get(id(variable), to_numpy(variable.value))

@@ -141,6 +141,11 @@ def covariances(
             raise ValueError(
                 "The activations are not finite. Check the data and the weights."
             )
+    for node in nodes:
+        if structure.facts[node.host or node].sums:
+            # No bias can take up the mean there, so it is part of the error.
+            mean, variance, count = found[keys[node]]
+            found[keys[node]] = np.zeros_like(mean), variance + np.square(mean), count
     return {
         node: Covariance(layout, *found[keys[node]]) for node, layout in layouts.items()
     }

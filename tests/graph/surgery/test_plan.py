@@ -1,3 +1,5 @@
+import dataclasses
+
 import keras
 import numpy as np
 import pytest
@@ -81,3 +83,15 @@ def test_a_stored_plan_fits_a_fresh_copy_with_other_names_and_no_other_model(tmp
     for other in (unnamed(9), result.model):
         with pytest.raises(ValueError, match="for another model"):
             unitprune.apply_plan(other, result.plan)
+
+
+def test_a_plan_from_when_a_layer_was_locked_is_matched_by_names():
+    hidden = [keras.layers.Dense(4, name=name) for name in "ab"]
+    model = zoo.chain((3,), *hidden, keras.layers.Dense(2))
+    plan = unitprune.plan_removal(model, {"b": [0]})
+    # While `a` had no rule, `b` was the first producer.
+    stored = dataclasses.replace(plan, places={"b": (0, 0)})
+
+    small = unitprune.apply_plan(model, stored)
+
+    assert [layer.units for layer in small.layers] == [4, 3, 2]

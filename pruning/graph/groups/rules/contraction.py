@@ -56,8 +56,11 @@ def _contract(
     kept = [(letter, ids) for letter, ids in carried if letter in result]
     flow.role("other")
     ids = None
-    for _, each in summed:
-        flow.lock(each, f"{flow.label} sums over them, in a product of activations")
+    if _is_dot_product(flow, operands, terms, [letter for letter, _ in summed]):
+        ids = flow.sum_over(*map(flow.index_of, operands), normalized=normalized)
+    else:
+        for _, each in summed:
+            flow.lock(each, f"{flow.label} sums over them, in a product of activations")
     if kept:
         letter, ids = kept[0]
         _tie_along(flow, operands, terms, letter, ids)
@@ -72,6 +75,17 @@ def _contract(
         flow.cost(list(sizes.values()), ids)
     elif len(operands) > 2:  # The backend chooses the order of the products.
         flow.cost([flow.counted_macs()], ids)
+
+
+def _is_dot_product(
+    flow: Flow, operands: Sequence[Any], terms: list[str], summed: list[str]
+) -> bool:
+    """Whether there are two operands, whose units are on one axis that is summed."""
+    if len(operands) != 2 or len(summed) != 2 or summed[0] != summed[1]:
+        return False
+    pairs = zip(operands, terms, strict=True)
+    sizes = {flow.shape_of(x)[term.index(summed[0])] for x, term in pairs}
+    return len(sizes) == 1 and all(term.count(summed[0]) == 1 for term in terms)
 
 
 def _tie_along(

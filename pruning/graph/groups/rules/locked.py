@@ -25,7 +25,7 @@ REASONS = {
     "runs a cell of any kind. SimpleRNN, GRU, LSTM and ConvLSTM can be pruned": """
         GRUCell LSTMCell RNN SimpleRNNCell StackedRNNCells""",
     "sums over them, in a product of activations": "AdditiveAttention Attention",
-    "has LoRA, or several output axes": "GroupQueryAttention MultiHeadAttention",
+    "has several output axes": "GroupQueryAttention MultiHeadAttention",
     "decides from all of them which steps are padding": "Masking",
     "uses one matrix for its input and its output": "ReversibleEmbedding",
     "scales its kernel by a norm that any cut would change": """

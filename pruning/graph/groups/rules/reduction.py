@@ -21,7 +21,10 @@ def reduce(op: Any, flow: Flow) -> None:
         return
     ids = flow.consume(units.axis)
     if units.axis in axes:
-        flow.mixes()
+        if name == "Sum":
+            flow.sum_over(0)
+        else:
+            flow.mixes()
         return
     keeps_rank = len(flow.output_shape()) == rank
     dropped = 0 if keeps_rank else sum(axis < units.axis for axis in axes)

@@ -1,9 +1,11 @@
+import keras
 import numpy as np
 import pytest
 from keras import layers
 
 import unitprune
 from tests import zoo
+from tests.graph.test_model_cases import assert_same, zero
 
 KINDS = {
     "Dense": lambda: layers.Dense(6, "tanh", name="a"),
@@ -42,3 +44,20 @@ def test_a_refit_goes_into_the_frozen_kernel_and_costs_include_the_adapter():
     old, new = (m.get_layer("b").lora_kernel_b.numpy() for m in (model, small))
     np.testing.assert_array_equal(old, new)
     assert unitprune.analyze(small).macs == 2 * 2 + 2 * 4 + 2 * 2 * 4
+
+
+def test_attention_keeps_the_adapters_of_its_projections():
+    inputs, attention = keras.Input((3, 4)), layers.MultiHeadAttention(3, 2, name="b")
+    x = layers.Dense(5, name="a")(inputs)
+    model = zoo.head(inputs, attention(x, x))
+    for projection in (attention.query_dense, attention.output_dense):
+        zoo.with_lora(projection)
+
+    small = unitprune.remove_units(model, {"b": [1]})
+
+    assert small.get_layer("b").query_dense.lora_kernel_a.shape == (5, 2, 2)
+    assert len(small.trainable_weights) == len(model.trainable_weights)
+    kernel, _, a, _ = attention.output_dense.weights
+    for variable in (kernel, a):
+        zero(variable, 0, [1])
+    assert_same(small, model)
