@@ -64,7 +64,7 @@ def baselines(case: setup.Setup, density: float) -> None:
     for _ in range(env.steps_per_episode):
         env.step([1 - density])
     model, seconds = env.shrink(), time.perf_counter() - start
-    refitted = accuracy(case, env.workbench.refitted(env.plan).model)
+    refitted = accuracy(case, env.masked_model.refitted(env.plan).model)
     print(
         f"Equal fractions: {accuracy(case, model)} in {seconds:.0f} s; {refitted} "
         "refitted"

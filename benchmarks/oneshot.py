@@ -1,84 +1,145 @@
-"""`prune()` with default settings against Torch-Pruning, with no fine-tuning.
+"""`prune()` with no fine-tuning, beside single edits and Torch-Pruning, in one run.
 
-python -m benchmarks.oneshot DATA_FOLDER RESNET56.keras [MODEL...]
+python -m benchmarks.oneshot DATA_FOLDER RESNET56.keras MODEL [--keep_macs 0.5] ...
 
-Each row is one whole call, timed beside one `model.predict` of the same images.
-Peak memory is the process's so far, with the benchmark's own images, so give one
-model for each run to measure it. See `oneshot_models` for the data.
+Each row is one whole call, timed beside one `model.predict` of the same images. Peak
+memory is the process's so far, with the benchmark's own images. See `oneshot_models`
+for the data.
 """
 
 import argparse
 import pathlib
 import resource
 import time
+from collections.abc import Callable
+from typing import Any
 
+import keras
 import numpy as np
+import tensorflow as tf
 
 import unitprune
 from benchmarks import oneshot_models
-from benchmarks.oneshot_models import Case
+from benchmarks.oneshot_models import Case, score
+from unitprune.methods.evaluation import timing
+
+_BATCH = 32
 
 
-def _top1(logits: np.ndarray, case: Case) -> str:
-    return f"{100 * np.mean(logits.argmax(-1) == case.labels):.1f}"
-
-
-def ours(name: str, case: Case) -> None:
-    """Prints the rows of `prune()`."""
-    case.model.predict(case.calibration[:40], verbose=0)  # Compiles, and is not timed.
+def timed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, float]:
+    """A call's result, and its seconds."""
     start = time.perf_counter()
-    case.model.predict(case.calibration, verbose=0)
-    predict = time.perf_counter() - start
-    full = _top1(case.model.predict(case.images, verbose=0), case)
-    print(f"{name}: top-1 {full}, predict {predict:.1f} s", flush=True)
-    for share in oneshot_models.BUDGETS[name]:
-        start = time.perf_counter()
-        result = unitprune.prune(
-            case.model, case.calibration, keep_macs=share, verbose=False
-        )
-        seconds = time.perf_counter() - start
-        before, after = result.report.before, result.report.after
+    return function(*args, **kwargs), time.perf_counter() - start
+
+
+def speedup(case: Case, small: keras.Model) -> float:
+    """How many times as fast it is in compiled Keras, timed apart from `prune`."""
+    x = tf.constant(case.calibration[:_BATCH])
+    functions = [tf.function(model) for model in (case.model, small)]
+    runners = [lambda run=function: run(x).numpy() for function in functions]
+    return timing.Ratio.of(timing.take_turns(runners, 6, 2)[1:]).median
+
+
+class Rows:
+    """Prints the rows of one model."""
+
+    def __init__(self, name: str, case: Case) -> None:
+        self._name, self._case = name, case
+        case.model.predict(
+            case.calibration[:40], verbose=0
+        )  # Compiles, and is not timed.
+        _, self._predict = timed(case.model.predict, case.calibration, verbose=0)
+        self._print(f"full: {score(case, case.model):.1f}", self._predict)
+
+    def _print(self, text: str, seconds: float) -> None:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
         print(
-            f"{name} unitprune: MACs {after.macs / before.macs:.3f}, "
-            f"top-1 {_top1(result.model.predict(case.images, verbose=0), case)}, "
-            f"{seconds:.0f} s ({seconds / predict:.1f} predicts), "
-            f"latency x{after.latency_ms / before.latency_ms:.2f}, "
-            f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.1f} GB",
+            f"{self._name} {text}; {seconds:.1f} s, {seconds / self._predict:.1f} "
+            f"predicts, {peak:.1f} GB",
             flush=True,
         )
 
-
-def peer(name: str, case: Case) -> None:
-    """Prints the rows of Torch-Pruning."""
-    from benchmarks import torch_pruning_peer as torch_side
-
-    shares = oneshot_models.BUDGETS[name]
-    for share, setting in [
-        (x, s) for x in shares for s in torch_side.SETTINGS[name, x]
-    ]:
-        start = time.perf_counter()
-        net, reached = torch_side.prune(case.model, case.calibration, share, setting)
-        seconds = time.perf_counter() - start
-        top1 = _top1(torch_side.predict(net, case.images), case)
-        print(
-            f"{name} Torch-Pruning {setting}: MACs {reached:.3f}, top-1 {top1}, "
-            f"{seconds:.0f} s",
-            flush=True,
+    def prune(self, **options: Any) -> unitprune.Result | None:
+        """One call of `prune()`, which may be unable to reach its budget."""
+        case = self._case
+        try:
+            result, seconds = timed(
+                unitprune.prune, case.model, case.calibration, verbose=False, **options
+            )
+        except ValueError as error:
+            print(f"{self._name} {options}: {error}", flush=True)
+            return None
+        plan, report = result.plan, result.report
+        self._print(
+            f"{options}: {score(case, result.model):.1f}; MACs "
+            f"{report.after.macs / report.before.macs:.3f}, speed-up "
+            f"{speedup(case, result.model):.2f}; {len(plan.keep)} narrowed, "
+            f"{len(plan.ranks)} split, {len(plan.dropped)} dropped",
+            seconds,
         )
+        return result
+
+    def finetune(self, result: unitprune.Result) -> None:
+        """`finetune()` on the same unlabelled images."""
+        tuned, seconds = timed(unitprune.finetune, result, self._case.calibration)
+        undone = ", undone" * bool(tuned.report.stopped)
+        self._print(f"finetune: {score(self._case, tuned.model):.1f}{undone}", seconds)
+
+    def tradeoff(self) -> None:
+        """`tradeoff()` with its own budgets."""
+        case = self._case
+        found, seconds = timed(unitprune.tradeoff, case.model, case.calibration)
+        self._print(f"tradeoff:\n{found}\n", seconds)
+
+    def peer(self, share: float) -> None:
+        """Torch-Pruning, with each of the settings that have won a search."""
+        from benchmarks import torch_pruning_peer as peer
+
+        case = self._case
+        for setting in peer.SETTINGS[self._name, share]:
+            (net, reached), seconds = timed(
+                peer.prune, case.model, case.calibration, share, setting
+            )
+            is_right = peer.predict(net, case.images).argmax(axis=1) == case.labels
+            top1 = 100 * np.mean(is_right)
+            self._print(
+                f"Torch-Pruning {setting}: {top1:.1f}; MACs {reached:.3f}", seconds
+            )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=pathlib.Path)
     parser.add_argument("resnet56", type=pathlib.Path)
-    parser.add_argument("models", nargs="*", default=list(oneshot_models.BUDGETS))
-    parser.add_argument("--only", choices=("ours", "peer"))
+    parser.add_argument("model")
+    parser.add_argument("--keep_macs", type=float, nargs="*", default=[0.5])
+    parser.add_argument("--speedup", type=float, nargs="*", default=[])
+    parser.add_argument("--seeds", type=int, nargs="*", default=[8])
+    parser.add_argument("--alone", nargs="*", default=[], help="Edits to try alone.")
+    parser.add_argument(
+        "--peer", type=float, nargs="*", default=[], help="Its budgets."
+    )
+    parser.add_argument("--finetune", action="store_true", help="The first result.")
+    parser.add_argument("--tradeoff", action="store_true")
     args = parser.parse_args()
-    for name in args.models:
-        case = oneshot_models.load(name, args.data, args.resnet56)
-        for side in (ours, peer):
-            if args.only in (None, side.__name__):
-                side(name, case)
+    rows = Rows(args.model, oneshot_models.load(args.model, args.data, args.resnet56))
+    budgets = [{"keep_macs": share} for share in args.keep_macs]
+    budgets += [{"speedup": times} for times in args.speedup]
+    for budget in budgets:
+        for seed in args.seeds:
+            result = rows.prune(**budget, seed=seed)
+            if (
+                args.finetune
+                and result
+                and (budget, seed) == (budgets[0], args.seeds[0])
+            ):
+                rows.finetune(result)
+    for edit in args.alone:
+        rows.prune(**budgets[0], edits=edit)
+    for share in args.peer:
+        rows.peer(share)
+    if args.tradeoff:
+        rows.tradeoff()
 
 
 if __name__ == "__main__":

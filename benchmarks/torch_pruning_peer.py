@@ -12,7 +12,6 @@ from unitprune.graph.groups import discovery
 from unitprune.graph.groups.structure import Structure
 
 _BATCH = 50
-_TAYLOR_EXAMPLES = 250
 
 # For each row, what won among 16 settings: importance, ranking, and whether residual
 # channels are pruned.
@@ -120,7 +119,7 @@ def prune(
     full, example = Mirror(structure), torch.from_numpy(images[:1])
     np.testing.assert_allclose(predict(full, images[:2]), model(images[:2]), atol=1e-2)
     if criterion == "taylor":
-        for x in torch.from_numpy(images[:_TAYLOR_EXAMPLES]).split(_BATCH // 2):
+        for x in torch.from_numpy(images).split(_BATCH // 2):
             logits = full(x)
             functional.cross_entropy(logits, logits.argmax(1)).backward()
     spared = [

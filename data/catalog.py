@@ -1,24 +1,26 @@
 """Reads datasets through TensorFlow Datasets."""
 
+from __future__ import annotations
+
 import functools
 import importlib
 import itertools
 import pathlib
 import tarfile
-import unittest.mock
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
+from unitprune.backend import keras_internals
 from unitprune.data import split as splits
 from unitprune.utils import files, log_filters
+from unitprune.utils.lazy_tensorflow import tf
 
 # Hashing all of ImageNet would take longer than many runs.
 _RECORDS_IN_FINGERPRINT = 256
 # With TFDS's own ten, a machine with no network hears so after over three minutes.
 _RETRIES = 4
-_RETRIES_SETTING = "tensorflow_datasets.core.download.downloader.MAX_RETRIES"
+_DOWNLOADER = "tensorflow_datasets.core.download.downloader"
 _FALSE_ALARM = "`FeatureConnector.dtype` is deprecated"  # TFDS itself uses it.
 _IMAGENET_ARCHIVES = ("ILSVRC2012_img_train.tar", "ILSVRC2012_img_val.tar")
 
@@ -103,7 +105,8 @@ def _prepare(tfds: Any, builder: Any) -> None:
     _require_prerequisites(builder.name, manual, elsewhere)
     try:
         config = tfds.download.DownloadConfig(try_download_gcs=False)
-        with unittest.mock.patch(_RETRIES_SETTING, _RETRIES):
+        downloader = importlib.import_module(_DOWNLOADER)
+        with keras_internals.patch(downloader, MAX_RETRIES=_RETRIES):
             builder.download_and_prepare(download_config=config)
     except (
         AssertionError,

@@ -1,5 +1,7 @@
 """`get_datasets`: the five pipelines that the experiments use."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import logging
@@ -10,19 +12,24 @@ from typing import Any
 
 import gin
 import numpy as np
-import tensorflow as tf
 
 from unitprune.data import scaling as scalings
 from unitprune.data.geometry import Geometry
 from unitprune.data.sources import Source, find_source
 from unitprune.data.split import Split, Splits, untuned
 from unitprune.utils import checks, files
+from unitprune.utils.lazy_tensorflow import tf
 from unitprune.utils.workers import ALONE, Workers
 
 _NAMES = ("dataset_train", "dataset_test", "subset_val", "subset_test", "subset_val2")
 _STREAMED_BATCH_BYTES = 16 * 2**20
-# The pipelines have no Python branch on a tensor, and AutoGraph takes 0.5 s to see so.
-_unconverted = tf.autograph.experimental.do_not_convert
+
+
+def _unconverted(method: Any) -> Any:
+    """The pipelines have no branch on a tensor, and AutoGraph takes 0.5 s to see so."""
+    return lambda *args, **kwargs: tf.autograph.experimental.do_not_convert(method)(
+        *args, **kwargs
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +75,7 @@ class Subset:
         return records
 
 
-class Datasets(Sequence[tf.data.Dataset]):
+class Datasets(Sequence["tf.data.Dataset"]):
     """The five datasets, each built when first asked for. Unpack it like a tuple.
 
     Attributes:

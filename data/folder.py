@@ -1,5 +1,7 @@
 """A folder of photos: `train/<class>/`, and `test/<class>/` or `val/<class>/`."""
 
+from __future__ import annotations
+
 import concurrent.futures
 import logging
 import os
@@ -8,12 +10,12 @@ import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
-import tensorflow as tf
 from PIL import Image
 
 from unitprune.data import photos
 from unitprune.data import split as splits
 from unitprune.utils import checks, files, progress
+from unitprune.utils.lazy_tensorflow import tf
 
 _SYSTEM_FILES = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
 _LAYOUT = "train/<class>/, and test/<class>/ or val/<class>/"

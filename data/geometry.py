@@ -1,11 +1,12 @@
 """Resizing, cropping and augmentation. All randomness comes from a given seed."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable
 
-import tensorflow as tf
-
 from unitprune.utils import checks
+from unitprune.utils.lazy_tensorflow import tf
 
 # Up to this size, a crop of a small part would leave too little to learn from.
 _LARGEST_SHIFTED_SIZE = 64
@@ -13,7 +14,7 @@ _LARGER_THAN_ANY_PHOTO = 2**20
 
 RESIZINGS = ("stretch", "crop")
 
-Decode = Callable[[tf.Tensor], tf.Tensor]
+Decode = Callable[["tf.Tensor"], "tf.Tensor"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Geometry:
     resize_first: bool = False
     resize: str = "crop"
 
-    def resizing(self, resize: str | None) -> "Geometry":
+    def resizing(self, resize: str | None) -> Geometry:
         """This geometry, or one that resizes in another way."""
         if resize not in (None, *RESIZINGS):
             raise ValueError(checks.unknown("`resize`", resize, RESIZINGS))

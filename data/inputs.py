@@ -1,5 +1,7 @@
 """What `--data` can name: an array file, a folder of photos, or a dataset."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 import pathlib
@@ -9,7 +11,6 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from unitprune.data import arrays, folder, photos
 from unitprune.data.datasets import DatasetInfo, get_datasets
@@ -18,6 +19,7 @@ from unitprune.data.scaling import find_scaling
 from unitprune.data.sources import SOURCES, find_source
 from unitprune.inputs.signature import graph_ends
 from unitprune.utils import checks
+from unitprune.utils.lazy_tensorflow import tf
 
 _USUAL_COUNT = 1024
 _BATCH = 32
@@ -119,7 +121,7 @@ class Reader:
         geometry = find_source(self.trained.name).geometry
         return geometry.resizing(self.resize or self.trained.resize)
 
-    def _photos(self, path: pathlib.Path, labelled: bool) -> "_Photos":
+    def _photos(self, path: pathlib.Path, labelled: bool) -> _Photos:
         if self.scaling is None:
             raise ValueError(
                 "A folder of photos needs --scaling, as the model was trained: "

@@ -1,10 +1,11 @@
 """From pixels (0 to 255, RGB) to what a model takes."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
-import tensorflow as tf
-
 from unitprune.utils import checks
+from unitprune.utils.lazy_tensorflow import tf
 
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_STD = (0.229, 0.224, 0.225)

@@ -1,12 +1,14 @@
 """One split of a dataset, before any resizing or scaling."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable
 
 import numpy as np
-import tensorflow as tf
 
 from unitprune.utils import checks, files
+from unitprune.utils.lazy_tensorflow import tf
 
 # What a test split may be called, in the order in which they are looked for.
 TEST_NAMES = ("test", "val", "valid", "validation")

@@ -13,13 +13,12 @@ from typing import NamedTuple
 
 import h5py
 import keras
-import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from unitprune.models import compiling
 from unitprune.models.keras2 import files as keras2_files
 from unitprune.models.keras2.config import Config, drop_unused, registered
-from unitprune.utils import files
+from unitprune.utils import files, lazy_tensorflow
 
 SUFFIXES = (".keras", ".h5", ".hdf5")
 _LONGEST_CAUSE = 400
@@ -59,7 +58,7 @@ def loading(path: pathlib.Path, way_out: str = _WHOLE) -> Iterator[None]:
         OSError,
         TypeError,
         ValueError,
-        tf.errors.OpError,
+        *lazy_tensorflow.errors("OpError"),
         zipfile.BadZipFile,
         zlib.error,
     ) as error:

@@ -8,9 +8,8 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 
-import tensorflow as tf
-
 from unitprune.utils import files
+from unitprune.utils.lazy_tensorflow import tf
 
 _STATE = "checkpoint"
 _CHECKPOINT = re.compile(r"(ckpt-\d+)\.")

@@ -12,7 +12,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from unitprune.data import DatasetInfo
 from unitprune.graph.groups import discovery
@@ -22,6 +21,7 @@ from unitprune.graph.tracing import tracer
 from unitprune.methods import masks
 from unitprune.models import model_files
 from unitprune.utils import files, storage
+from unitprune.utils.lazy_tensorflow import tf
 
 RECORD = "run.json"
 INITIAL = "initial.keras"

@@ -21,19 +21,27 @@ if TYPE_CHECKING:
     from unitprune.graph.groups.flow import Flow
     from unitprune.graph.groups.rules import rule
     from unitprune.graph.surgery.plan import Plan
+    from unitprune.methods.allocation.problem import (
+        AllocationProblem,
+        register_allocation,
+    )
     from unitprune.methods.masks import masks
     from unitprune.methods.repair.registry import Consumer, register_repair
     from unitprune.methods.scoring.registry import register_scorer
     from unitprune.methods.scoring.unit_stats import UnitStats
-    from unitprune.oneshot.call import Result, prune
+    from unitprune.oneshot.call import prune
+    from unitprune.oneshot.result import Result
+    from unitprune.oneshot.tradeoffs import Tradeoff, tradeoff
     from unitprune.pruner import UnitPruner
 
 __all__ = [
+    "AllocationProblem",
     "Analysis",
     "Consumer",
     "Flow",
     "Plan",
     "Result",
+    "Tradeoff",
     "UnitPruner",
     "UnitStats",
     "add_biases",
@@ -43,20 +51,26 @@ __all__ = [
     "masks",
     "plan_removal",
     "prune",
+    "register_allocation",
     "register_repair",
     "register_scorer",
     "remove_masked",
     "remove_units",
     "rule",
+    "tradeoff",
 ]
 
 _HOMES = {
     "Analysis": "analysis",
     "Flow": "graph.groups.flow",
     "Plan": "graph.surgery.plan",
-    "Result": "oneshot.call",
+    "Result": "oneshot.result",
     "UnitPruner": "pruner",
     "UnitStats": "methods.scoring.unit_stats",
+    "AllocationProblem": "methods.allocation.problem",
+    "register_allocation": "methods.allocation.problem",
+    "Tradeoff": "oneshot.tradeoffs",
+    "tradeoff": "oneshot.tradeoffs",
     "Consumer": "methods.repair.registry",
     "register_repair": "methods.repair.registry",
     "add_biases": "analysis",

@@ -7,9 +7,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from unitprune.graph.groups import costs, discovery
+from unitprune import backend
+from unitprune.graph.groups import blocks, costs, discovery
 from unitprune.graph.groups.structure import Group, Keep, Structure
-from unitprune.graph.surgery import planning, shrink
+from unitprune.graph.surgery import planning, shrink, splits
 from unitprune.graph.surgery.edits import Edits
 from unitprune.graph.surgery.plan import Plan
 from unitprune.methods import masks
@@ -33,6 +34,8 @@ class Analysis:
             weights that shrink with it.
         whole_layers: The layers whose inside is not followed, each with its `name`,
             `reason`, `macs` and `params`.
+        splittable: The layers that can be split.
+        blocks: The residual blocks that can be dropped, each by its last layer.
     """
 
     macs: int
@@ -41,6 +44,8 @@ class Analysis:
     uncounted: tuple[str, ...]
     group_costs: Mapping[str, tuple[int, int]]
     whole_layers: tuple[costs.WholeLayer, ...]
+    splittable: tuple[str, ...]
+    blocks: tuple[str, ...]
 
     def __repr__(self) -> str:
         lines = [self._groups_table() if self.groups else "No units can be removed."]
@@ -53,6 +58,10 @@ class Analysis:
             lines += ["", tables.table(headers, rows, 2)]
         lines.append(
             f"\n{self.macs:,} MACs for one example, {self.params:,} parameters."
+        )
+        lines.append(
+            f"{len(self.splittable)} layer(s) can be split, and {len(self.blocks)} "
+            "residual block(s) dropped."
         )
         if self.uncounted:
             lines.append(f"The MACs leave out: {checks.listing(self.uncounted)}.")
@@ -91,6 +100,7 @@ def _status(group: Group) -> str:
     return "locked" if group.locked else "inexact" if group.inexact else "prunable"
 
 
+@backend.library_call()
 def analyze(model: keras.Model, data: Any = None) -> Analysis:
     """Finds a model's groups and counts its costs.
 
@@ -107,9 +117,14 @@ def analyze(model: keras.Model, data: Any = None) -> Analysis:
         costs.uncounted(structure),
         costs.by_group(structure),
         costs.whole_layers(structure),
+        tuple(
+            structure.network.name(x.host or x) for x in splits.splittable(structure)
+        ),
+        tuple(block.name for block in blocks.find_blocks(structure)),
     )
 
 
+@backend.library_call()
 def remove_units(
     model: keras.Model, units: Mapping[str, Iterable[int]], data: Any = None
 ) -> keras.Model:
@@ -126,6 +141,7 @@ def remove_units(
     return shrink.shrink(structure, Edits(_without(structure, units)), examples).model
 
 
+@backend.library_call()
 def plan_removal(
     model: keras.Model, units: Mapping[str, Iterable[int]], data: Any = None
 ) -> Plan:
@@ -134,12 +150,14 @@ def plan_removal(
     return planning.plan_of(structure, _without(structure, units))
 
 
+@backend.library_call()
 def apply_plan(
     model: keras.Model, plan: Plan | files.PathLike, data: Any = None
 ) -> keras.Model:
-    """Returns a copy of a model with the widths and the biases of a plan.
+    """Returns a copy of a model with the edits of a plan.
 
-    A plan holds no weights: the copy has the model's own, with no repair.
+    A plan holds no weights: the copy has the model's own, with no repair. A layer is
+    split by a plain SVD.
 
     Args:
         model: The model that the plan was made for, or a freshly built copy of it.
@@ -148,7 +166,8 @@ def apply_plan(
     """
     plan = plan if isinstance(plan, Plan) else Plan.load(plan)
     structure, examples = discovery.open_model(model, data)
-    return shrink.shrink(structure, planning.edits_of(structure, plan), examples).model
+    rebuilt = shrink.shrink(structure, planning.edits_of(structure, plan), examples)
+    return apply_plan(rebuilt.model, plan.later, data) if plan.later else rebuilt.model
 
 
 def _without(structure: Structure, units: Mapping[str, Iterable[int]]) -> Keep:
@@ -174,6 +193,7 @@ def _without(structure: Structure, units: Mapping[str, Iterable[int]]) -> Keep:
     return keep
 
 
+@backend.library_call()
 def remove_masked(model: keras.Model, data: Any = None) -> keras.Model:
     """Returns a copy without the units that the model's masks hold at zero."""
     structure, examples = discovery.open_model(model, data)
@@ -192,6 +212,7 @@ def _indices(name: str, indices: Any, width: int) -> np.ndarray:
     return np.array(listed, int)
 
 
+@backend.library_call()
 def add_biases(model: keras.Model, data: Any = None) -> keras.Model:
     """Returns a copy that computes the same, and can take bias propagation.
 

@@ -16,7 +16,7 @@ from unitprune.inputs.examples import Chunk, Examples
 from unitprune.methods.evaluation import assessment, judge, sanity, timing
 from unitprune.methods.task import students
 from unitprune.methods.task.description import Task
-from unitprune.oneshot.call import Origin, Result
+from unitprune.oneshot.result import Origin, Result
 from unitprune.reports.report import Figures, Report
 from unitprune.training import feed, tuning
 from unitprune.utils import checks

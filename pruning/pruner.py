@@ -11,7 +11,7 @@ import gin
 import keras
 import numpy as np
 
-from unitprune import analysis
+from unitprune import analysis, backend
 from unitprune.graph.groups import discovery
 from unitprune.graph.groups.structure import Group, Structure
 from unitprune.graph.surgery import planning
@@ -60,6 +60,7 @@ class UnitPruner:
         repair: "none", "mean", "refit" or a registered repair, in place of `is_bp`.
     """
 
+    @backend.library_call()
     def __init__(
         self,
         model: keras.Model,
@@ -88,6 +89,7 @@ class UnitPruner:
         """The units that stay, so far."""
         return planning.plan_of(self._structure, masks.current(self._structure))
 
+    @backend.library_call()
     def prune_layer(
         self,
         layer_name: str,
@@ -127,6 +129,7 @@ class UnitPruner:
             structure, keep, repairs.compute(repair, statistics, keep)
         )
 
+    @backend.library_call()
     def prune_one_unit(
         self,
         pruning_pool: Layers,
@@ -171,6 +174,7 @@ class UnitPruner:
         )
         return group.name, unit
 
+    @backend.library_call()
     def shrink(self) -> keras.Model:
         """A new, narrower model without the masked units, which predicts the same."""
         # Traced anew, since a subclass's `call` may read weights that have trained.

@@ -14,12 +14,11 @@ from typing import Any
 import h5py
 import keras
 import numpy as np
-import tensorflow as tf
 from google.protobuf import empty_pb2, unknown_fields
-from tensorflow.core.protobuf import saved_model_pb2, trackable_object_graph_pb2
 
 from unitprune.models.keras2.config import Builder, Config, keras_3_name, parse
 from unitprune.utils import files
+from unitprune.utils.lazy_tensorflow import tf
 
 # Fields of Keras 2's message SavedObject, whose definition is not installed.
 _NODE_PATH, _METADATA = 3, 5
@@ -130,6 +129,8 @@ def _snake_case(name: str) -> str:
 
 def saved_model_metadata(folder: pathlib.Path) -> Config | None:
     """What Keras 2 noted about the model in a SavedModel, if Keras 2 wrote it."""
+    from tensorflow.core.protobuf import saved_model_pb2
+
     notes = folder / "keras_metadata.pb"
     if notes.is_file():
         nodes = (dict(_fields(node)) for _, node in _fields(notes.read_bytes()))
@@ -149,6 +150,8 @@ def _fields(message: bytes) -> list[tuple[int, Any]]:
 
 def load_saved_model(folder: pathlib.Path, metadata: Config) -> keras.Model:
     """Loads a SavedModel. Its checkpoint lists the variables layer by layer."""
+    from tensorflow.core.protobuf import trackable_object_graph_pb2
+
     builder = Builder()
     model = builder.model(metadata)
     reader = tf.train.load_checkpoint(str(folder / "variables" / "variables"))

@@ -8,6 +8,8 @@ import numpy as np
 from unitprune.amc.config import AmcConfig
 from unitprune.graph.groups import costs
 from unitprune.graph.groups.structure import Group, Keep, Structure
+from unitprune.methods.allocation import cost_model
+from unitprune.methods.allocation.decisions import Decision
 from unitprune.methods.scoring import selection
 from unitprune.methods.scoring.layer_choice import choose_layers
 
@@ -48,7 +50,8 @@ class EpisodeState:
         self.full_macs = int(self._full.sum())
         # For each step, the layers whose MACs it shrinks.
         self._shrinks = np.array([self._shrunk_by(group) for group in self.groups])
-        self._cost = costs.by_width(structure, self.groups, "macs")
+        steps = [Decision(g.name, "width", np.array([g.width]), g) for g in self.groups]
+        self._cost = cost_model.counted(structure, steps, "macs")
         self._widths = np.array([group.width for group in self.groups])
         self._features = self._scaled_features()
         self._budget = math.inf

@@ -7,8 +7,6 @@ import keras
 
 from unitprune.backend import keras_internals
 
-duplicate = keras_internals.duplicate
-replace_variable = keras_internals.replace_variable
 _SETTINGS_METHODS = {"__init__", "get_config", "from_config", "__dict__", "__weakref__"}
 
 
@@ -41,13 +39,6 @@ def states(layer: keras.Layer) -> list[keras.Variable]:
     """What the stateful recurrent layers in a layer remember. It is in no weights."""
     recurrent = (x for _, x in walk(layer) if isinstance(x, keras.layers.RNN))
     return keras.tree.flatten([x.states for x in recurrent if x.stateful and x.built])
-
-
-def twin(layer: Any, kind: Any = None, **changes: Any) -> Any:
-    """As `keras_internals.shallow_copy`, or with a `kind` as `as_base_class`."""
-    if kind is not None:
-        return keras_internals.as_base_class(layer, kind)
-    return keras_internals.shallow_copy(layer, **changes)
 
 
 def is_stock(thing: Any) -> bool:

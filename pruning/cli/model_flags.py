@@ -16,8 +16,25 @@ def path(text: str) -> pathlib.Path:
     return pathlib.Path(text).expanduser()
 
 
-def add(parser: argparse.ArgumentParser, output: str | None, needs_data: bool) -> None:
-    """Adds the flags. `output` is the help of `--output`, if the command has one."""
+def listed(text: str) -> list[str]:
+    """A flag's values, with commas between."""
+    return [each.strip() for each in text.split(",")]
+
+
+def add(
+    parser: argparse.ArgumentParser,
+    output: str | None,
+    needs_data: bool,
+    judges: bool = False,
+) -> None:
+    """Adds the flags.
+
+    Args:
+        parser: The command's.
+        output: The help of `--output`, if the command has one.
+        needs_data: Whether `--data` is required.
+        judges: Whether it takes validation data, as any command with an output does.
+    """
     parser.add_argument(
         "model", help="A .keras or .h5 file, a Keras 2 SavedModel, or a run folder."
     )
@@ -43,7 +60,7 @@ def add(parser: argparse.ArgumentParser, output: str | None, needs_data: bool) -
     )
     group.add_argument("--image_size", type=int, help="If the model leaves it open.")
     group.add_argument("--data_dir", help="Where a named dataset is.")
-    if output:
+    if output or judges:
         group.add_argument(
             "--validation_data",
             help="A .npz file, a folder of class folders, or a dataset.",
@@ -52,7 +69,7 @@ def add(parser: argparse.ArgumentParser, output: str | None, needs_data: bool) -
             "--metric", help="A Keras metric. Default: as the model was compiled."
         )
         group.add_argument(
-            "--outputs", help="logits, softmax, sigmoid or regression, if not clear."
+            "--outputs", help="logits, softmax, binary_logits, sigmoid or regression."
         )
         group.add_argument(
             "--nocheck_scaling",
@@ -71,7 +88,7 @@ def outputs(args: argparse.Namespace) -> str | list[str] | None:
     """The argument `outputs`: one kind for all, or several with commas between."""
     if args.outputs is None or "," not in args.outputs:
         return args.outputs
-    return [kind.strip() for kind in args.outputs.split(",")]
+    return listed(args.outputs)
 
 
 def named_inputs(args: argparse.Namespace) -> list[pathlib.Path]:

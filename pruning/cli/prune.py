@@ -14,9 +14,10 @@ _BUDGETS = {
     "max_drop": "The most that the metric on --validation_data may lose.",
     "speedup": "How many times as fast the result must run here, such as 1.5.",
 }
-_OPTIONS = {
+_OPTIONS: dict[str, tuple[Any, str]] = {
     "batch_size": (int, "The batch that time is measured at. Default: 32."),
     "runtime": (str, "Where: keras (the default), litert or litert_int8."),
+    "edits": (model_flags.listed, "Any of width,rank,depth. Default: all three."),
     "scorer": (str, "Orders the units. Default: reconstruction."),
     "repair": (str, "refit (the default), mean or none."),
     "allocation": (str, "measured (the default), uniform or global."),
@@ -40,22 +41,7 @@ def add_commands(commands: Any) -> None:
     )
     for name, text in _BUDGETS.items():
         budget.add_argument(f"--{name}", type=float, help=text)
-    for name, (kind, text) in _OPTIONS.items():
-        parser.add_argument(f"--{name}", type=kind, help=text)
-    parser.add_argument(
-        "--seed", type=int, default=8, help="For the sample. Default: 8."
-    )
-    parser.add_argument(
-        "--exclude",
-        action="append",
-        default=[],
-        help="Layers that keep their width: a,b. Repeatable.",
-    )
-    parser.add_argument(
-        "--allow_inexact",
-        action="store_true",
-        help="Also prune units that a layer norm or the like mixes.",
-    )
+    add_options(parser)
     parser.add_argument(
         "--finetune_epochs",
         type=int,
@@ -70,16 +56,51 @@ def add_commands(commands: Any) -> None:
         "--report", type=model_flags.path, help="An .html file to write."
     )
     parser.add_argument(
-        "--plan", type=model_flags.path, help="A .json file for the kept units."
+        "--plan", type=model_flags.path, help="A .json file for the edits."
     )
     parser.set_defaults(run=_run)
 
 
-def _paths_to_write(args: argparse.Namespace) -> dict[str, pathlib.Path]:
+def add_options(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags that say how to prune."""
+    for name, (kind, text) in _OPTIONS.items():
+        parser.add_argument(f"--{name}", type=kind, help=text)
+    parser.add_argument(
+        "--seed", type=int, default=8, help="For the sample. Default: 8."
+    )
+    parser.add_argument(
+        "--exclude",
+        action="append",
+        default=[],
+        help="Layers that keep their width: a,b. Repeatable.",
+    )
+    parser.add_argument(
+        "--allow_inexact",
+        action="store_true",
+        default=None,
+        help="Prune units that a layer norm or the like mixes. Default: if need be.",
+    )
+    parser.add_argument(
+        "--noallow_inexact", dest="allow_inexact", action="store_false", help="Never."
+    )
+
+
+def options(args: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of `prune()` for those flags."""
+    given = {name: getattr(args, name) for name in (*_OPTIONS, "seed", "allow_inexact")}
+    return {
+        "exclude": [name for each in args.exclude for name in model_flags.listed(each)],
+        "check_scaling": not args.nocheck_scaling,
+        "outputs": model_flags.outputs(args),
+        **{name: value for name, value in given.items() if value is not None},
+    }
+
+
+def paths_to_write(args: argparse.Namespace) -> dict[str, pathlib.Path]:
     """The outputs by their flags, checked."""
-    if args.output.suffix != ".keras":
-        raise ValueError(f"--output must end in .keras, got {args.output}.")
-    paths = {flag: path for flag in _SUFFIXES if (path := getattr(args, flag[2:]))}
+    paths = {
+        flag: path for flag in _SUFFIXES if (path := getattr(args, flag[2:], None))
+    }
     files.require_apart(paths, model_flags.named_inputs(args))
     for flag, path in paths.items():
         if path.is_file() and path.suffix.lower() not in _SUFFIXES[flag]:
@@ -92,7 +113,9 @@ def _paths_to_write(args: argparse.Namespace) -> dict[str, pathlib.Path]:
 
 
 def _run(args: argparse.Namespace) -> str:
-    paths = _paths_to_write(args)
+    if args.output.suffix != ".keras":
+        raise ValueError(f"--output must end in .keras, got {args.output}.")
+    paths = paths_to_write(args)
     checks.integers(0, finetune_epochs=args.finetune_epochs)
     checks.non_negative(learning_rate=args.learning_rate or 0)
     reader = model_flags.open_reader(
@@ -101,18 +124,14 @@ def _run(args: argparse.Namespace) -> str:
     from unitprune.models import model_files
     from unitprune.oneshot import call
 
-    given = {name: getattr(args, name) for name in (*_BUDGETS, *_OPTIONS)}
-    shared = {**model_flags.validation(args, reader), "seed": args.seed}
+    shared = model_flags.validation(args, reader)
     training = reader.training(args.data) if args.finetune_epochs else None
     result = call.prune(
         reader.model,
         reader.examples(args.data),
-        exclude=[name.strip() for each in args.exclude for name in each.split(",")],
-        check_scaling=not args.nocheck_scaling,
-        outputs=model_flags.outputs(args),
-        allow_inexact=args.allow_inexact,
+        **{name: getattr(args, name) for name in _BUDGETS},
         **shared,
-        **{name: value for name, value in given.items() if value is not None},
+        **options(args),
     )
     if training is not None:
         from unitprune.finetuning import finetune
@@ -124,6 +143,7 @@ def _run(args: argparse.Namespace) -> str:
             training,
             epochs=args.finetune_epochs,
             mixed_precision=args.mixed_precision,
+            seed=args.seed,
             **shared,
         )
     model_files.save_model(result.model, args.output)

@@ -17,6 +17,8 @@ from unitprune.experiments.common.setup import PYTHON_ONLY, Options, Setup, prep
 from unitprune.experiments.common.store import claim
 from unitprune.methods import planner
 from unitprune.methods.allocation.budget import Budget, read_shares
+from unitprune.methods.allocation.decisions import Candidates
+from unitprune.methods.allocation.problem import ALLOCATIONS
 from unitprune.methods.evaluation import assessment
 from unitprune.methods.evaluation.evaluator import Evaluator
 from unitprune.methods.repair.registry import repair_name
@@ -112,7 +114,7 @@ def _read_scorers(entries: Sequence[Any]) -> list[Method]:
     listed = [x if isinstance(x, list | tuple) else (x, "measured") for x in entries]
     pairs = checks.pairs("scorers", listed, "[('lamp', 'global')]")
     for _, allocation in pairs:
-        planner.check_allocation(allocation)
+        ALLOCATIONS.name_of(allocation)
     found = registry.distinct_scorers("scorers", [scorer for scorer, _ in pairs])
     return [(scorer, pair[1]) for scorer, pair in zip(found, pairs, strict=True)]
 
@@ -131,13 +133,13 @@ class _Trial:
         self._setup = setup = setup.with_biases(free_groups(setup.structure, exclude))
         structure, examples = setup.structure, setup.examples["subset_val"]
         groups = free_groups(structure, exclude)
-        self._budget = Budget(structure, groups, "macs", round_to)
+        self._budget = Budget(structure, Candidates(groups), "macs", round_to)
         for share in shares:
             self._budget.limit(share)
         (sample,) = examples.chunks(examples.size())
         seed = setup.datasets.sampling.seed
         self._planner = planner.Planner(
-            structure, groups, sample, setup.collector.task, seed
+            structure, Candidates(groups), sample, setup.collector.task, seed
         )
 
     def settings(self, methods: list[Method]) -> dict[str, Any]:
@@ -151,8 +153,8 @@ class _Trial:
         self, scorer: registry.Scorer, allocation: str, repair: str, share: float
     ) -> tuple[int, int, float, float]:
         """The pruned model's MACs, parameters, test loss and test accuracy."""
-        keep = self._planner.choose(self._budget, share, scorer, allocation)
-        narrow = self._planner.cut(keep, repair)
+        edits = self._planner.choose(self._budget, share, scorer, allocation)
+        narrow = self._planner.cut(edits, repair).structure
         evaluate = Evaluator(narrow.network, self._setup.collector.task)
         loss, accuracy, _ = evaluate(self._setup.examples["subset_test"])
         return *assessment.sizes(narrow), loss, accuracy

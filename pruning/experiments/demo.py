@@ -7,6 +7,7 @@ if __name__ == "__main__":
 
 import pathlib
 
+from unitprune import backend
 from unitprune.data import get_datasets
 from unitprune.experiments import eval_layer, prune_all_layers, train
 from unitprune.models import model_files, model_load
@@ -19,6 +20,7 @@ _VAL_SIZE, _KEEP_MACS = 500, 0.15
 _SCHEDULE = [("conv_1", 0.5), ("conv_2", 0.75), ("dense_1", 0.5)]
 
 
+@backend.library_call()
 def run_demo(outdir: files.PathLike) -> str:
     """Trains, sweeps, and prunes in both ways. Returns what to tell the user."""
     folder = pathlib.Path(outdir).expanduser()

@@ -52,8 +52,8 @@ def keys(chunk: Chunk, seed: int) -> np.ndarray:
         rows: Any = np.ascontiguousarray(x).reshape(chunk.size, -1)
         if x.dtype.kind in "OSU":
             rows = [repr(row).encode() for row in rows.tolist()]
-        else:
-            rows = rows.view(np.uint8)
+        else:  # Without trailing zeros, so that a sequence's padding changes nothing.
+            rows = (row.tobytes().rstrip(b"\0") for row in rows)
         own_seed = seed + (index << 32)
         hashes = [xxhash.xxh3_64_intdigest(row, own_seed) for row in rows]
         found ^= np.array(hashes, np.uint64)

@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 
+from unitprune import backend
 from unitprune.recipes.format import document, reading
 from unitprune.recipes.format.document import RecipeError
 from unitprune.recipes.format.reading import TOP
@@ -115,6 +116,7 @@ class ScheduledModifierManager:
         """Writes the recipe as YAML, with its variables worked out."""
         files.write(path, str(self))
 
+    @backend.library_call()
     def apply(self, model: keras.Model, data: Any = None, seed: int = 8) -> keras.Model:
         """Prunes a model in place, at once, to the final sparsities, and returns it.
 

@@ -1,7 +1,7 @@
 """The report of `prune()`: plain data that prints, shows in a notebook and saves."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from unitprune.methods.evaluation.agreement import Agreement
 from unitprune.methods.evaluation.judge import Judgement
@@ -28,6 +28,14 @@ class Width(NamedTuple):
     locked: str | None
 
 
+class Rank(NamedTuple):
+    """A layer that is split: its full rank, and the rank of the split."""
+
+    name: str
+    before: int
+    after: int
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
     """A pruned model beside the full one.
@@ -42,7 +50,9 @@ class Report:
         runtime: Where that was measured.
         judgement: What the pruned model has lost.
         fitted: The number of examples that were fitted on.
-        widths: One for each group.
+        widths: One for each group that is not in a dropped block.
+        ranks: One for each layer that is split.
+        dropped: The blocks that are dropped.
         uncounted: Layers whose MACs are not known, and are left out.
         whole_layers: Why each layer that could not be opened stays whole.
         stopped: What ended a search, or undid a step, in sentences.
@@ -59,6 +69,8 @@ class Report:
     widths: tuple[Width, ...]
     uncounted: tuple[str, ...]
     runtime: str = "keras"
+    ranks: tuple[Rank, ...] = ()
+    dropped: tuple[str, ...] = ()
     whole_layers: tuple[str, ...] = ()
     stopped: tuple[str, ...] = ()
 
@@ -151,23 +163,23 @@ class Report:
             notes.append(f"The MACs leave out: {checks.listing(self.uncounted)}.")
         return notes
 
-    def width_rows(self) -> list[list[str]]:
-        """The rows of the table of widths, for the groups that were not locked."""
-        return tables.ratio_rows(
-            {w.name: (w.before, w.after) for w in self.widths if not w.locked}
-        )
+    def sizes(self) -> dict[str, dict[str, tuple[int, int]]]:
+        """By kind of edit, each size before and after, by name. A block's is 1 or 0."""
+        found = {
+            "Units": {w.name: (w.before, w.after) for w in self.widths if not w.locked},
+            "Rank of split layers": {x.name: (x.before, x.after) for x in self.ranks},
+            "Dropped blocks": dict.fromkeys(self.dropped, (1, 0)),
+        }
+        return {title: sizes for title, sizes in found.items() if sizes}
 
     def __repr__(self) -> str:
-        return "\n\n".join(
-            [
-                "\n".join(f"{f'{title}:':9}{text}" for title, text in self.verdict()),
-                tables.table(("Units", *tables.RATIO_HEADERS), self.width_rows()),
-                tables.table(
-                    ("", *tables.RATIO_HEADERS), tables.ratio_rows(self.comparison())
-                ),
-                "\n".join(self.notes()),
-            ]
-        )
+        verdict = "\n".join(f"{f'{title}:':9}{text}" for title, text in self.verdict())
+        figures: dict[str, Any] = {**self.sizes(), "": self.comparison()}
+        parts = [
+            tables.table((title, *tables.RATIO_HEADERS), tables.ratio_rows(pairs))
+            for title, pairs in figures.items()
+        ]
+        return "\n\n".join([verdict, *parts, "\n".join(self.notes())])
 
     def _repr_html_(self) -> str:
         from unitprune.reports import page  # Matplotlib is slow to import.
@@ -178,4 +190,6 @@ class Report:
         """Writes one HTML page with charts, which needs no other file."""
         from unitprune.reports import page
 
-        files.write(path, page.document(self))
+        files.write(
+            path, page.document(f"{self.model_name}, pruned", page.section(self))
+        )

@@ -6,7 +6,6 @@ import sys
 import keras
 import numpy as np
 import pytest
-import xxhash
 from keras import layers
 
 import unitprune
@@ -244,12 +243,7 @@ def test_inexact_groups_go_only_when_asked():
     )
 
 
-def test_embeddings_and_padded_steps_stay_out_of_the_statistics(monkeypatch):
-    # The sample is drawn by hashes, and must be the same with padding as without.
-    digest = xxhash.xxh3_64_intdigest
-    monkeypatch.setattr(
-        xxhash, "xxh3_64_intdigest", lambda row, x: digest(bytes(row).rstrip(b"\0"), x)
-    )
+def test_embeddings_and_padded_steps_stay_out_of_the_statistics():
     rest = layers.Dense(6, "tanh", name="a"), layers.LSTM(6, name="b"), layers.Dense(3)
     model = zoo.randomized(
         zoo.chain((None,), layers.Embedding(9, 6, mask_zero=True), *rest)

@@ -4,6 +4,8 @@ Every tensor is [4, 4, channels]. The reference notes for each channel the set o
 (layer, index) pairs that it stands for, and zeroes the consumers' rows.
 """
 
+import dataclasses
+
 import keras
 import numpy as np
 import pytest
@@ -16,7 +18,7 @@ from tests import zoo
 class Graph:
     def __init__(self, seed):
         self.rng, self.inputs = np.random.default_rng(seed), keras.Input((4, 4, 2))
-        self.ties, self.rows, self.made = [], [], []
+        self.ties, self.rows, self.made, self.branches = [], [], [], []
         self.pool = [self.produce(zoo.conv(6, activation="tanh"), self.inputs, 6)]
 
     def produce(self, layer, x, width):
@@ -65,6 +67,14 @@ class Graph:
         kind = (layers.Add, layers.Multiply, layers.Maximum)[self.rng.integers(3)]
         return kind()([x, other]), units
 
+    def residual(self, x, units):
+        layer = zoo.conv(len(units), activation="tanh")
+        branch, own = self.produce(layer, x, len(units))
+        self.rows.append((layer.kernel, -2, units))
+        self.ties += zip(units, own, strict=True)
+        self.branches.append(layer)
+        return x + branch, units
+
     def concatenate(self, x, units):
         other, more = self.pick()
         return layers.Concatenate()([x, other]), units + more
@@ -101,6 +111,64 @@ class Graph:
         return gone
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_all_three_edits_of_a_random_graph(seed):
+    graph = Graph(seed)
+    steps = [graph.product, graph.each, graph.depthwise, graph.merge, graph.concatenate]
+    for index in graph.rng.integers(len(steps), size=4):
+        graph.pool.append(steps[index](*graph.pool[-1]))
+        graph.pool.append(graph.residual(*graph.pool[-1]))
+    (x, units), out = graph.pool[-1], layers.Dense(2)
+    model = zoo.randomized(keras.Model(graph.inputs, out(x)))
+    analysis, rng = unitprune.analyze(model), graph.rng
+    chosen = {g.name: [0] for g in analysis.groups if g.maskable and g.width > 3}
+    dropped = [graph.branches[i] for i in rng.choice(4, 2, replace=False)]
+    split = [
+        model.get_layer(name) for name in analysis.splittable if rng.random() < 0.6
+    ]
+    plan = dataclasses.replace(
+        unitprune.plan_removal(model, chosen),
+        ranks={layer.name: 2 for layer in split},
+        dropped=tuple(layer.name for layer in dropped),
+    )
+
+    small = unitprune.apply_plan(model, plan)
+
+    gone = graph.closure({(name, 0) for name in chosen})
+    zero_rows([*graph.rows, (out.kernel, 0, units)], gone)
+    for layer in split:
+        count = layer.kernel.shape[-1]
+        truncate(layer.kernel, 2, [(layer.name, i) not in gone for i in range(count)])
+    for layer in dropped:
+        layer.set_weights([0 * weight for weight in layer.get_weights()])
+    x = zoo.batch(model)[0]
+    np.testing.assert_allclose(zoo.predict(small, x), zoo.predict(model, x), 1e-3, 1e-3)
+    names = {layer.name for layer in small.layers}
+    assert not names & {layer.name for layer in dropped}
+    assert names >= {f"{layer.name}_rank" for layer in split if layer not in dropped}
+
+
+def zero_rows(rows, gone):
+    for variable, axis, read in rows:
+        live = np.array([unit not in gone for unit in read], "float32")
+        variable.assign(
+            np.moveaxis(np.moveaxis(variable.numpy(), axis, -1) * live, -1, axis)
+        )
+
+
+def truncate(kernel, rank, live_outputs):
+    """Keeps a kernel's largest components, as (row, input) by (column, output)."""
+    values = kernel.numpy() * live_outputs
+    values = values if values.ndim == 4 else values[None, None]
+    by_rows = values.transpose(0, 2, 1, 3)
+    matrix = by_rows.reshape(by_rows.shape[0] * by_rows.shape[1], -1)
+    left, singular, right = np.linalg.svd(matrix, full_matrices=False)
+    nearest = (left[:, :rank] * singular[:rank]) @ right[:rank]
+    kernel.assign(
+        nearest.reshape(by_rows.shape).transpose(0, 2, 1, 3).reshape(kernel.shape)
+    )
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_a_random_cut_of_a_random_graph(seed):
     graph = Graph(seed)
@@ -127,11 +195,7 @@ def test_a_random_cut_of_a_random_graph(seed):
             chosen.popitem()
 
     gone = graph.closure({(name, index) for name, (index,) in chosen.items()})
-    for variable, axis, read in (*graph.rows, (out.kernel, 0, units)):
-        live = np.array([unit not in gone for unit in read], "float32")
-        variable.assign(
-            np.moveaxis(np.moveaxis(variable.numpy(), axis, -1) * live, -1, axis)
-        )
+    zero_rows([*graph.rows, (out.kernel, 0, units)], gone)
     x = zoo.batch(model)[0]
     np.testing.assert_allclose(zoo.predict(small, x), zoo.predict(model, x), 1e-3, 1e-4)
     assert bool(chosen) == (small.count_params() < model.count_params())

@@ -16,6 +16,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import gin
 
+from unitprune import backend
 from unitprune.experiments.common import onednn
 from unitprune.models import remote
 from unitprune.models.run_folder import INITIAL, MODEL, PLAN, RunRecord
@@ -125,19 +126,20 @@ def claim(
     A remote folder is worked on in a local copy. Any worker but the chief gets a copy
     too, to resume from, and what it writes there is thrown away.
     """
-    if workers.index or remote.is_remote(outdir):
-        source = os.path.expanduser(outdir)
-        with remote.mirrored(source, writes=not workers.index) as copy:
-            yield Store(copy, kind)
-        return
-    folder = pathlib.Path(outdir).expanduser().resolve()
-    if glob.has_magic(str(folder)):
-        raise ValueError(
-            f"TensorFlow cannot read checkpoints from a path with *, ? or [ in it, "
-            f"such as {folder}. Choose another --outdir."
-        )
-    with files.locked(folder):
-        yield Store(folder, kind)
+    with backend.library_call():  # An experiment seeds the global states.
+        if workers.index or remote.is_remote(outdir):
+            source = os.path.expanduser(outdir)
+            with remote.mirrored(source, writes=not workers.index) as copy:
+                yield Store(copy, kind)
+            return
+        folder = pathlib.Path(outdir).expanduser().resolve()
+        if glob.has_magic(str(folder)):
+            raise ValueError(
+                f"TensorFlow cannot read checkpoints from a path with *, ? or [ in it, "
+                f"such as {folder}. Choose another --outdir."
+            )
+        with files.locked(folder):
+            yield Store(folder, kind)
 
 
 def _operative_config() -> str:

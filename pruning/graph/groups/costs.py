@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -114,7 +114,7 @@ def by_group(structure: Structure) -> dict[str, tuple[int, int]]:
     owner = _owners(structure, structure.groups)
     totals = np.zeros((len(structure.groups) + 1, 2))
     for column, measure in enumerate(("macs", "params")):
-        for cost, factors in _costs(structure, measure):
+        for _, _, cost, factors in parts(structure, measure):
             remaining: dict[int, float] = {}
             for ids in factors:
                 for index, count in zip(
@@ -129,64 +129,37 @@ def by_group(structure: Structure) -> dict[str, tuple[int, int]]:
     }
 
 
-@dataclasses.dataclass(frozen=True)
-class WidthCost:
-    """A cost as `constant + linear @ w + w @ pairs @ w`, for some groups' widths w."""
+class Part(NamedTuple):
+    """A part of a model's MACs for one example, or of its parameters.
 
-    constant: float
-    linear: np.ndarray
-    pairs: np.ndarray
-
-    def __call__(self, widths: np.ndarray) -> float:
-        """The cost at these widths."""
-        return float(
-            self.constant + self.linear @ widths + widths @ self.pairs @ widths
-        )
-
-    def change(self, widths: np.ndarray, index: int, steps: np.ndarray) -> np.ndarray:
-        """How the cost changes if one group's width changes by each of `steps`."""
-        slope = self.linear[index] + 2 * self.pairs[index] @ widths
-        return steps * (slope + steps * self.pairs[index, index])
-
-
-def by_width(structure: Structure, groups: Sequence[Group], measure: str) -> WidthCost:
-    """The model's "macs", "params" or "units", as a function of the groups' widths.
-
-    Units are counted in the groups that are not locked.
+    Attributes:
+        node: The call that it belongs to.
+        variable: For parameters, the `id` of their variable.
+        size: How many they are.
+        factors: The runs of units that it is proportional to.
     """
-    keep, size = structure.keep_all(), len(groups)
-    owner = _owners(structure, groups)
-    full = np.array([*(group.width for group in groups), 1])
-    # Over the widths and a last entry of 1, which takes all that cannot change.
-    form = np.zeros((size + 1, size + 1))
-    if measure == "units":
-        total = sum(group.width for group in structure.groups if not group.locked)
-        form[:size, size] = 1
-    else:
-        total = (macs if measure == "macs" else params)(structure, keep)
-        for cost, factors in _costs(structure, measure):
-            shares = [
-                np.bincount(owner[ids], minlength=size + 1) / full / len(ids)
-                for ids in factors
-                if (owner[ids] < size).any()
-            ]
-            constant = np.arange(size + 1) == size
-            first, second, *_ = *shares, constant, constant
-            form += cost * np.outer(first, second)
-    form = (form + form.T) / 2
-    form[size, size] += total - full @ form @ full
-    return WidthCost(form[size, size], 2 * form[size, :size], form[:size, :size])
+
+    node: Node
+    variable: int | None
+    size: float
+    factors: Sequence[Ids]
 
 
-def _costs(structure: Structure, measure: str) -> Iterator[tuple[float, Sequence[Ids]]]:
-    """Parts of a measure, each with the units that it is proportional to."""
-    if measure == "params":
-        for weight in structure.weights.values():
-            yield (
-                math.prod(weight.variable.shape),
-                [x for x in weight.axes if x is not None],
-            )
+def parts(structure: Structure, measure: str) -> Iterator[Part]:
+    """The parts of "macs" or of "params"."""
+    network = structure.network
+    if measure == "macs":
+        for node, counts in structure.costs.items():
+            for whole, factors in counts or ():
+                yield Part(node, None, whole / network.batch_size, factors)
         return
-    for costs in structure.costs.values():
-        for whole, factors in costs or ():
-            yield whole / structure.network.batch_size, factors
+    # A wrapper's pieces list the weights of the layer inside it, which is their holder.
+    holders = {
+        id(variable): (node, variable)
+        for node in sorted(network.nodes, key=lambda node: node.op is node.layer)
+        for variable in getattr(node.layer, "weights", ())
+    }
+    for key, (node, variable) in holders.items():
+        axes = structure.weights[key].axes if key in structure.weights else ()
+        runs = [ids for ids in axes if ids is not None]
+        yield Part(node, key, math.prod(variable.shape), runs)

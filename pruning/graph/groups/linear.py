@@ -9,7 +9,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from unitprune.backend.tensors import Tensor
+from unitprune import backend
+from unitprune.backend.tensors import Tensor, to_numpy
 
 Ids = np.ndarray
 # Indices of some examples, then of a position in each along every other axis.
@@ -77,7 +78,7 @@ class View:
 
     def stored(self, viewed: np.ndarray) -> np.ndarray:
         """`write`, for an array."""
-        return np.asarray(self.write(keras.ops.convert_to_tensor(viewed, self.dtype)))
+        return to_numpy(self.write(keras.ops.convert_to_tensor(viewed, self.dtype)))
 
     def assign(self, viewed: np.ndarray) -> None:
         """Sets the part of the variable that the view shows."""
@@ -185,7 +186,9 @@ class Linear:
             numbers = 1 + np.arange(math.prod(size), dtype=np.float32)
             image = np.moveaxis(numbers.reshape(1, *size, 1), -1, self.axis)
             one_hot = np.eye(slots, dtype=np.float32).reshape(*window, -1, slots)
-            found = self.product(*map(keras.ops.convert_to_tensor, (image, one_hot)))
+            with backend.full_precision():  # TF32 would round the numbers.
+                tensors = map(keras.ops.convert_to_tensor, (image, one_hot))
+                found = to_numpy(self.product(*tensors))
             return np.moveaxis(np.rint(found).astype(int), self.axis, -1)[0] - 1
 
         return find

@@ -1,19 +1,24 @@
-"""From the units that stay in one model to a `Plan`, and back."""
+"""From the edits of one model to a `Plan`, and back."""
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from unitprune.graph.execution.nodes import Node
+from unitprune.graph.groups import blocks
+from unitprune.graph.groups.blocks import Block
 from unitprune.graph.groups.structure import Keep, Structure
+from unitprune.graph.surgery import splits
 from unitprune.graph.surgery.edits import Edits
 from unitprune.graph.surgery.plan import Plan
-from unitprune.utils import files
+from unitprune.graph.surgery.rebuilt import Rebuilt
+from unitprune.utils import checks, files
 
-# Among a plan's places, layers that gain a bias have names that start with this.
-_BIAS = "bias of "
+# Among a plan's places, these start the names of what is no group.
+_BIAS, _SPLIT, _BLOCK = "bias of ", "split of ", "block of "
 
 
 def plan_of(structure: Structure, keep: Keep, added_biases: Iterable[str] = ()) -> Plan:
@@ -33,10 +38,67 @@ def plan_of(structure: Structure, keep: Keep, added_biases: Iterable[str] = ()) 
     )
 
 
+def plan_of_rebuilt(rebuilt: Rebuilt, added_biases: Iterable[str] = ()) -> Plan:
+    """The plan that describes all the edits of a rebuilt model."""
+    structure, edits = rebuilt.original, rebuilt.edits
+    plan = plan_of(structure, edits.keep, added_biases)
+    if not edits.ranks and not edits.dropped:
+        return plan
+    products, places, ranks = _products(structure), dict(plan.places), {}
+    for node, rank in edits.ranks.items():
+        name = structure.network.name(node.host or node)
+        ranks[name], places[_SPLIT + name] = rank, (products.index(node),)
+    joins = [block.join for block in blocks.find_blocks(structure)]
+    places.update((_BLOCK + x.name, (joins.index(x.join),)) for x in edits.dropped)
+    return dataclasses.replace(
+        plan,
+        ranks=ranks,
+        dropped=tuple(block.name for block in edits.dropped),
+        places=places,
+        after=_digest(rebuilt.structure, rebuilt.structure.keep_all()),
+    )
+
+
 def edits_of(structure: Structure, plan: Plan) -> Edits:
-    """The edits that a plan describes. Refuses one for another model."""
+    """The edits of a plan's first round. Refuses a plan for another model."""
     plan = _with_valid_places(structure, plan)
-    return Edits(_keep_of(structure, plan), _biases_of(structure, plan))
+    keep = _keep_of(structure, plan)
+    dropped = _blocks_of(structure, plan)
+    gone = {node for block in dropped for node in block.nodes}
+    ranks = _ranks_of(structure, plan, keep)
+    ranks = {n: rank for n, rank in ranks.items() if (n.host or n) not in gone}
+    return Edits(keep, _biases_of(structure, plan), ranks, dropped)
+
+
+def _placed(plan: Plan, key: str, listed: Sequence[Any]) -> Any:
+    """The entry of a list that is at a plan's place, if the plan goes by places."""
+    place = plan.places.get(key) if plan.before else None
+    return listed[place[0]] if place and 0 <= place[0] < len(listed) else None
+
+
+def _ranks_of(structure: Structure, plan: Plan, keep: Keep) -> dict[Node, int]:
+    able = splits.splittable(structure) if plan.ranks else []
+    by_name = {structure.network.name(node.host or node): node for node in able}
+    found = {}
+    for name, rank in plan.ranks.items():
+        node = _placed(plan, _SPLIT + name, _products(structure)) or by_name.get(name)
+        if node not in able:
+            raise ValueError(checks.unknown("layer that can be split", name, by_name))
+        most = min(side.sum() for side in splits.Split(structure, node).kept(keep))
+        if rank > most:
+            raise ValueError(f"The rank of {name!r} can be at most {most}, got {rank}.")
+        found[node] = rank
+    return found
+
+
+def _blocks_of(structure: Structure, plan: Plan) -> list[Block]:
+    able = blocks.find_blocks(structure) if plan.dropped else []
+    by_name, found = {block.name: block for block in able}, []
+    for name in plan.dropped:
+        if not (block := _placed(plan, _BLOCK + name, able) or by_name.get(name)):
+            raise ValueError(checks.unknown("residual block", name, by_name))
+        found.append(block)
+    return found
 
 
 def keep_of(structure: Structure, plan: Plan) -> Keep:
@@ -49,6 +111,8 @@ def _with_valid_places(structure: Structure, plan: Plan) -> Plan:
 
     Places count producers, so they move when a layer of the model gains a rule.
     """
+    if plan.ranks or plan.dropped:  # Only a rebuild could tell what these give.
+        return plan
     with contextlib.suppress(ValueError):
         if plan.after in (None, _digest(structure, _keep_of(structure, plan))):
             return plan
@@ -77,11 +141,11 @@ def _keep_of(structure: Structure, plan: Plan) -> Keep:
 
 def _biases_of(structure: Structure, plan: Plan) -> list[Node]:
     """The layers that a plan gives a bias, and that have none yet."""
-    products, found = _products(structure), []
+    products, found = _products(structure), list[Node]()
     for name in plan.added_biases:
-        place = plan.places.get(_BIAS + name) if plan.before else None
-        named = (n for n in products if structure.network.name(n) == name)
-        found += products[place[0] : place[0] + 1] if place else list(named)
+        placed = _placed(plan, _BIAS + name, products)
+        named = (node for node in products if structure.network.name(node) == name)
+        found += [placed] if placed else named
     return [node for node in found if structure.linear(node).bias is None]
 
 

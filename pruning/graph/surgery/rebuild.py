@@ -1,15 +1,17 @@
 """Builds a narrower copy of a model from stock layers, scope by scope."""
 
 import dataclasses
+import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 
 from unitprune import backend
-from unitprune.backend import sublayers
+from unitprune.backend import keras_internals, sublayers
+from unitprune.backend.tensors import to_numpy
 from unitprune.graph.execution import vocabularies
 from unitprune.graph.execution.nodes import (
     Arguments,
@@ -20,16 +22,21 @@ from unitprune.graph.execution.nodes import (
     fill,
     refs,
 )
+from unitprune.graph.groups import blocks
 from unitprune.graph.groups.structure import Keep, Structure
 from unitprune.graph.surgery.edits import Edits
 from unitprune.graph.surgery.rebuilt import Rebuilt
+from unitprune.graph.surgery.splits import Factors, Split
 
 _LIVE_SETTINGS = ("activation", "_initializer", "_regularizer", "_constraint")
 _TRAINING_METHODS = ("train_step", "test_step", "compute_loss")
 
 
 def rebuild(
-    structure: Structure, edits: Edits | None = None, at_inference: bool = False
+    structure: Structure,
+    edits: Edits | None = None,
+    at_inference: bool = False,
+    factors: Mapping[Node, Factors] | None = None,
 ) -> Rebuilt:
     """A copy with the edits, if any. It is not checked: see `shrink`.
 
@@ -37,19 +44,25 @@ def rebuild(
         structure: The model's structure.
         edits: What changes.
         at_inference: Whether calls that were fixed to `training=True` lose that.
+        factors: The weights of the split products. By default, a plain SVD's.
     """
     _report_losses(structure)
     edits = edits or Edits(structure.keep_all())
+    if factors is None:
+        factors = {
+            node: Split(structure, node).plain_factors(edits.keep, rank)
+            for node, rank in edits.ranks.items()
+        }
     builder = _Builder(structure, edits, at_inference)
     with backend.scope(structure.model):
         model = builder.model(structure.network.root)
     # Setting a model's flag sets its layers' too, so go from the outside in.
-    for old, new in builder.copies.values():
+    for old, new in (*builder.copies.values(), *builder.firsts.values()):
         if isinstance(new, keras.Layer) and new.trainable != old.trainable:
             new.trainable = old.trainable
-    variables = builder.copy_weights()
+    variables = builder.copy_weights(factors)
     operations = {key: new for key, (_, new) in builder.copies.items()}
-    return Rebuilt(structure, edits, model, operations, variables)
+    return Rebuilt(structure, edits, model, operations, variables, factors)
 
 
 def _report_losses(structure: Structure) -> None:
@@ -78,12 +91,14 @@ def narrowed(
     return value
 
 
-def narrow_call(structure: Structure, keep: Keep, node: Any) -> Any:
-    """One `Node` or `Whole` on its own, with a narrow layer that is not yet built."""
-    builder = _Builder(structure, Edits(keep))
-    return dataclasses.replace(
-        node, op=builder.op(node), arguments=builder.arguments(node)
-    )
+def edited_calls(structure: Structure, edits: Edits, step: Any) -> list[Any]:
+    """One `Node` or `Whole` on its own, with edited layers that are not yet built."""
+    builder = _Builder(structure, edits)
+    arguments = builder.arguments(step)
+    return [
+        dataclasses.replace(step, op=op, arguments=arguments)
+        for op in builder.ops(step)
+    ]
 
 
 class _Builder:
@@ -96,6 +111,17 @@ class _Builder:
         self._biased = {
             id(n.layer): structure.linear(n).with_bias or {} for n in edits.added_biases
         }
+        self._splits = {
+            id((node.host or node).op): (node, rank)
+            for node, rank in edits.ranks.items()
+        }
+        self._bypassed = blocks.bypasses(edits.dropped)
+        self._used, self._unused = set[int](), set[int]()
+        if edits.dropped:
+            self._used = blocks.used_tensors(structure.network, self._bypassed)
+            self._unused = blocks.used_tensors(structure.network, {}) - self._used
+        # Each split layer with the first of its two. Its copy is the second.
+        self.firsts: dict[int, tuple[keras.Layer, keras.Layer]] = {}
         # Each original with its copy: models come before what they hold.
         self.copies: dict[int, tuple[Any, Any]] = {}
         self._layers: list[tuple[keras.Layer, keras.Layer]] = []
@@ -106,33 +132,52 @@ class _Builder:
             return self.copies[id(old)][1]
         self.copies[id(old)] = old, None
         declared = zip(keras.tree.flatten(scope.declared), scope.inputs, strict=True)
-        inputs = [self._input(layer, tensor, scope) for layer, tensor in declared]
+        inputs = {
+            tensor: self._input(layer, tensor, scope)
+            for layer, tensor in declared
+            if tensor not in self._unused
+        }
         if isinstance(old, keras.Sequential) and scope.opened is None:
             steps = {id(_original(step)): step for step in scope.steps}
-            layers = [self.op(steps[id(layer)]) for layer in old.layers]
-            new = keras.Sequential([*inputs, *layers], name=old.name)
+            layers = [op for layer in old.layers for op in self.ops(steps[id(layer)])]
+            new = keras.Sequential([*inputs.values(), *layers], name=old.name)
         else:
-            new = keras.Model(
-                keras.tree.pack_sequence_as(scope.declared, inputs),
-                self._call_steps(scope, inputs),
-                name=old.name,
-            )
+            signature: Any = list(inputs.values())
+            if len(inputs) == len(scope.inputs):
+                signature = keras.tree.pack_sequence_as(scope.declared, signature)
+            new = keras.Model(signature, self._call_steps(scope, inputs), name=old.name)
         self.copies[id(old)] = old, new
         return new
 
-    def _call_steps(self, scope: Scope, inputs: list[keras.KerasTensor]) -> Any:
-        values = dict(zip(scope.inputs, inputs, strict=True))
+    def _call_steps(self, scope: Scope, inputs: Mapping[int, keras.KerasTensor]) -> Any:
+        values = dict(inputs)
         for step in scope.steps:
-            arguments = self.arguments(step)
-            args, kwargs = fill(arguments, map(values.get, refs(arguments)))
-            if isinstance(step, Scope) and self._must_inline(step):
-                result = self._call_steps(step, keras.tree.flatten(args))
-            else:
-                result = self.op(step)(*args, **kwargs)
-            made = keras.tree.flatten(result)
             outputs = refs(step.result) if isinstance(step, Scope) else step.outputs
+            if self._unused.intersection(outputs) and not self._used.intersection(
+                outputs
+            ):
+                continue
+            made = keras.tree.flatten(self._call(step, values))
             values.update(zip(outputs, made, strict=True))
         return fill(scope.result, map(values.get, refs(scope.result)))
+
+    def _call(self, step: Step, values: Mapping[int, keras.KerasTensor]) -> Any:
+        if isinstance(step, Node) and step in self._bypassed:
+            return values[self._bypassed[step]]
+        arguments = self.arguments(step)
+        args, kwargs = fill(arguments, map(values.get, refs(arguments)))
+        if isinstance(step, Scope):
+            given = zip(step.inputs, map(values.get, refs(arguments)), strict=True)
+            inputs = {tensor: x for tensor, x in given if tensor not in self._unused}
+            if self._must_inline(step):
+                return self._call_steps(step, inputs)
+            if len(inputs) < len(step.inputs):  # A dropped block was all that read one.
+                args = (list(inputs.values()),)
+                kwargs = {key: x for key, x in kwargs.items() if key == "training"}
+        *firsts, last = self.ops(step)
+        for first in firsts:
+            args, kwargs = fill(arguments, [first(*args, **kwargs)])
+        return last(*args, **kwargs)
 
     def _must_inline(self, scope: Scope) -> bool:
         """Whether a nested model shares a layer with a subclass around it.
@@ -182,6 +227,11 @@ class _Builder:
             name=declared.name,
         )
 
+    def ops(self, step: Step) -> list[Any]:
+        """The new layer or operation of a step, or the two layers of a split."""
+        new, first = self.op(step), self.firsts.get(id(_original(step)))
+        return [first[1], new] if first else [new]
+
     def op(self, step: Step) -> Any:
         if isinstance(step, Scope):
             return self.model(step)
@@ -203,13 +253,39 @@ class _Builder:
                 k: value(self._live) for x in facts for k, value in x.settings.items()
             }
             changes.update(self._biased.get(id(old), {}))
+            if id(old) in self._splits:
+                changes = self._add_first_layer(old, changes)
             new = _copy(old, changes)
             if new is not old and isinstance(old, keras.Layer):
                 self._layers.append((old, new))
         self.copies[id(old)] = old, new
         return new
 
-    def copy_weights(self) -> dict[int, keras.Variable]:
+    def _add_first_layer(
+        self, old: keras.Layer, changes: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Makes a split's first layer. Returns the changes that make its second."""
+        node, rank = self._splits[id(old)]
+        config = {**old.get_config(), **changes}
+        first, second = Split(self._structure, node).settings(config, rank)
+        layer = _copy(old, {**changes, **first})
+        taken = {each.op.name for each in self._structure.network.nodes}
+        names = (f"{old.name}_rank{number or ''}" for number in itertools.count())
+        layer.name = next(name for name in names if name not in taken)
+        self.firsts[id(old)] = old, layer
+        return {**changes, **second}
+
+    def _fill_split(self, old: keras.Layer, factors: Mapping[Node, Factors]) -> None:
+        node, _ = self._splits[id(old)]
+        layers = self.firsts[id(old)][1], self.copies[id(old)][1]
+        kernels = Split(self._structure, node).kernels(factors[node], self._keep)
+        for layer, kernel in zip(layers, kernels, strict=True):
+            layer.kernel.assign(kernel.reshape(layer.kernel.shape))
+            layer.kernel.trainable = old.kernel.trainable
+
+    def copy_weights(
+        self, factors: Mapping[Node, Factors]
+    ) -> dict[int, keras.Variable]:
         """Fills the copies' weights, and ties those whose originals are one.
 
         Returns:
@@ -218,8 +294,12 @@ class _Builder:
         made: dict[int, keras.Variable] = {}
         for old, new in self._layers:
             _enable_lora(old, new)
+            if is_split := id(old) in self._splits:
+                self._fill_split(old, factors)
             for source, target in self._pairs(old, new):
-                value = keras.ops.convert_to_numpy(source)
+                if is_split and source is old.kernel:
+                    continue
+                value = to_numpy(source.value)
                 value = narrowed(self._structure, self._keep, source, value)
                 if value.shape != tuple(target.shape):
                     raise ValueError(
@@ -231,7 +311,7 @@ class _Builder:
                 target.assign(value)
                 target.trainable = source.trainable
                 if (first := made.setdefault(id(source), target)) is not target:
-                    sublayers.replace_variable(new, target, first)
+                    keras_internals.replace_variable(new, target, first)
             for source, target in zip(*map(sublayers.states, (old, new)), strict=True):
                 target.assign(source)
             for _, each in sublayers.walk(new):
@@ -300,7 +380,7 @@ def _copy(old: Any, changes: dict[str, Any]) -> Any:
         if not changes and not getattr(old, "variables", None):
             return old
         if not changes:
-            return sublayers.duplicate(old)
+            return keras_internals.duplicate(old)
         raise ValueError(
             f"Cannot copy layer {old.name!r} ({type(old).__name__}) from its config. "
             "Give it a `get_config` that its `from_config` accepts. "

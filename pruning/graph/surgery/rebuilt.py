@@ -8,11 +8,11 @@ from typing import Any
 
 import keras
 
-from unitprune.graph.execution.network import Network
-from unitprune.graph.execution.nodes import Entry, Node
-from unitprune.graph.groups import discovery
+from unitprune.graph.execution.nodes import Node
+from unitprune.graph.groups import blocks, discovery
 from unitprune.graph.groups.structure import Structure
 from unitprune.graph.surgery.edits import Edits
+from unitprune.graph.surgery.splits import Factors
 from unitprune.graph.tracing import tracer
 
 
@@ -26,6 +26,9 @@ class Rebuilt:
         model: The new, uncompiled model.
         operations: The new layer or operation for each old one, by that one's `id`.
         variables: Likewise for variables.
+        factors: The weights that each split product was given.
+
+    The second layer of a split stands for the old one, and the first for none.
     """
 
     original: Structure
@@ -33,6 +36,7 @@ class Rebuilt:
     model: keras.Model
     operations: Mapping[int, Any]
     variables: Mapping[int, keras.Variable]
+    factors: Mapping[Node, Factors]
 
     @functools.cached_property
     def structure(self) -> Structure:
@@ -48,23 +52,24 @@ class Rebuilt:
         for node in new.nodes:
             calls[id(node.layer), type(node.op)].append(node)
         tensors, found = dict(zip(old.inputs, new.inputs, strict=True)), {}
+        bypassed = blocks.bypasses(self.edits.dropped)
         for node in old.nodes:
+            if (
+                node in bypassed
+                and (tensor := blocks.source(old, bypassed[node])) in tensors
+            ):
+                tensors[node.outputs[0]] = tensors[tensor]
             copy = self.operations.get(id(node.layer))
             if not (unpaired := calls.get((id(copy), type(node.op)))):
                 continue
             # The calls of a shared layer are told apart by what they read.
-            read = [tensors.get(_source(old, tensor)) for tensor in node.inputs]
-            alike = (x for x in unpaired if [_source(new, t) for t in x.inputs] == read)
+            read = [tensors.get(blocks.source(old, tensor)) for tensor in node.inputs]
+            alike = (
+                x for x in unpaired if [blocks.source(new, t) for t in x.inputs] == read
+            )
             found[node] = call = next(alike, unpaired[0])
             unpaired.remove(call)
             tensors.update(zip(node.outputs, call.outputs, strict=True))
             inner = self.original.inner[node], self.structure.inner[call]
             found.update(zip(*inner, strict=False))
         return found
-
-
-def _source(network: Network, tensor: int) -> int:
-    """A tensor as it was before it was handed into any nested models."""
-    while (maker := network.makers.get(tensor)) and isinstance(maker.op, Entry):
-        tensor = maker.inputs[0]
-    return tensor

@@ -1,13 +1,17 @@
 """The exact cut: a narrower copy of a model, which checks itself."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from unitprune.graph.execution import tolerance
 from unitprune.graph.execution.network import Network
+from unitprune.graph.execution.nodes import Node
 from unitprune.graph.groups.structure import Structure
 from unitprune.graph.surgery import rebuild, verify
 from unitprune.graph.surgery.edits import Edits
 from unitprune.graph.surgery.rebuilt import Rebuilt
+from unitprune.graph.surgery.splits import Factors
 from unitprune.inputs.examples import Examples
 
 
@@ -17,7 +21,10 @@ def copy(structure: Structure) -> Structure:
 
 
 def shrink(
-    structure: Structure, edits: Edits, examples: Examples | None = None
+    structure: Structure,
+    edits: Edits,
+    examples: Examples | None = None,
+    factors: Mapping[Node, Factors] | None = None,
 ) -> Rebuilt:
     """Makes a new, uncompiled model with the edits, and no repair.
 
@@ -25,11 +32,15 @@ def shrink(
         structure: The model's structure. The model is left untouched.
         edits: What changes.
         examples: Data for the check, in place of random values.
+        factors: As for `rebuild`.
 
     Raises:
         ShrinkError: The result could not be shown to match the original.
     """
-    network, rebuilt = structure.network, rebuild.rebuild(structure, edits)
+    network, rebuilt = (
+        structure.network,
+        rebuild.rebuild(structure, edits, factors=factors),
+    )
     probe = tolerance.probe(network, examples)
     try:
         verify.check(rebuilt, probe)

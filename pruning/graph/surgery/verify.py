@@ -1,8 +1,9 @@
 """Checks a narrow model against the original, with no use of the slicing code.
 
 The reference runs the original layers, and zeroes the removed activations where
-consumers read them. Both models are compared after every operation, and go on from the
-same values, so that rounding errors do not grow with depth.
+consumers read them. A split layer gets the product of its factors as its kernel, and
+a dropped block hands on its shortcut. Both models are compared after every operation,
+and go on from the same values, so that rounding errors do not grow with depth.
 """
 
 from collections.abc import Sequence
@@ -10,12 +11,15 @@ from collections.abc import Sequence
 import keras
 import numpy as np
 
+from unitprune import backend
 from unitprune.backend import sublayers
 from unitprune.backend.tensors import Tensor, to_numpy
 from unitprune.graph.execution import tolerance
 from unitprune.graph.execution.nodes import Node
-from unitprune.graph.groups.linear import along
+from unitprune.graph.groups import blocks
+from unitprune.graph.surgery import mixing
 from unitprune.graph.surgery.rebuilt import Rebuilt
+from unitprune.graph.surgery.splits import Split
 
 Pair = tuple[Tensor, Tensor]
 
@@ -24,6 +28,7 @@ class ShrinkError(ValueError):
     """The narrow model could not be shown to compute the right thing."""
 
 
+@backend.full_precision()
 def check(rebuilt: Rebuilt, probe: Sequence[np.ndarray]) -> None:
     """Raises `ShrinkError` unless a rebuilt model is its original with the edits.
 
@@ -49,7 +54,17 @@ class _Comparison:
         self._wide, self._narrow, self._keep = wide, rebuilt.structure, keep
         self._copies = rebuilt.nodes
         cut = wide.cut_groups(keep)
-        self.consumers = [n for n in wide.consumers_of(cut) if n in self._copies]
+        self._bypassed = blocks.bypasses(rebuilt.edits.dropped)
+        self._kernels = {
+            node: keras.ops.convert_to_tensor(Split(wide, node).kernel(factors))
+            for node, factors in rebuilt.factors.items()
+        }
+        # The factors have no rows for removed units, so a split reads none of those.
+        self.consumers = [
+            node
+            for node in wide.consumers_of(cut)
+            if node in self._copies and node not in self._kernels and not node.host
+        ]
         self._tolerance = tolerance.of(wide.network)
         self._rng = np.random.default_rng(0)
 
@@ -65,6 +80,8 @@ class _Comparison:
         consumers, silent = set(self.consumers), []
 
         def call(node: Node, xs: list[Tensor]) -> list[Tensor]:
+            if node in self._bypassed:
+                return [xs[node.inputs.index(self._bypassed[node])]]
             if (copy := self._copies.get(node)) is None:
                 return node(xs)
             copy_xs = new.run(values, copy.inputs)
@@ -95,18 +112,12 @@ class _Comparison:
         pairs = zip(results, node(xs), strict=True)
         return any(tolerance.problem(*pair, self._tolerance) for pair in pairs)
 
-    def _kept(self, tensor: int, x: Tensor) -> Tensor:
-        units = self._wide.units.get(tensor)
-        if units is None or self._keep[units.ids].all():
-            return x
-        return keras.ops.take(x, np.flatnonzero(self._keep[units.ids]), units.axis)
-
-    def _live(self, tensor: int, x: Tensor) -> Tensor:
-        units = self._wide.units[tensor]
-        return along(self._keep[units.ids], units.axis, len(x.shape))
-
     def _zeroed(self, tensor: int, x: Tensor) -> Tensor:
-        zeroed = keras.ops.where(self._live(tensor, x), x, keras.ops.zeros((), x.dtype))
+        zeroed = keras.ops.where(
+            mixing.kept_mask(self._wide, self._keep, tensor, x),
+            x,
+            keras.ops.zeros((), x.dtype),
+        )
         return self._wide.network.remask(tensor, zeroed, x)
 
     def _consumer_inputs(
@@ -117,7 +128,9 @@ class _Comparison:
             x = remask(
                 tensor, keras.ops.cast(self._rng.normal(size=x.shape), x.dtype), x
             )
-            copy = remask(tensor, self._kept(tensor, x), copy)
+            copy = remask(
+                tensor, mixing.kept_part(self._wide, self._keep, tensor, x), copy
+            )
         return self._zeroed(tensor, x), copy
 
     def _compare_products(self, node: Node, x: Tensor, copy_x: Tensor) -> bool:
@@ -136,7 +149,8 @@ class _Comparison:
         """What the original layer gives, without the removed units."""
         wide = self._wide
         if wide.facts[node].mixes:
-            return [self._mixed(node, xs)]
+            kernel = self._kernels.get(node)
+            return [mixing.call_on_kept(wide, self._keep, node, xs, kernel)]
         blind = wide.read_blindly(node)
         xs = [
             self._zeroed(t, x) if t in blind else x
@@ -148,29 +162,7 @@ class _Comparison:
             part: linear.kernel.numpy() * self._keep[linear.inputs][:, None]
             for part, linear in linears.items()
         }
-        return wide.call_with(node, xs, kernels, {})
-
-    def _mixed(self, node: Node, xs: list[Tensor]) -> Tensor:
-        """Runs an operation that mixes units on the kept ones only."""
-        facts, tensor = self._wide.facts[node], node.outputs[0]
-        if facts.reference:
-            live = keras.ops.cast(self._live(tensor, xs[0]), "float32")
-            result = facts.reference(keras.ops.cast(xs[0], "float32"), live)
-            result = keras.ops.cast(result, self._wide.network.specs[tensor].dtype)
-            return self._wide.network.remask(tensor, result, xs[0])
-        if linear := facts.linear:
-            kept = linear.activation(
-                self._kept(tensor, linear.add_bias(linear.apply(xs[0])))
-            )
-        else:
-            (kept,) = node(list(map(self._kept, node.inputs, xs)))
-        if (units := self._wide.units.get(tensor)) is None:
-            return kept
-        # Removed units repeat a neighbour. No consumer reads them.
-        spread = np.maximum(np.cumsum(self._keep[units.ids]) - 1, 0)
-        return self._wide.network.remask(
-            tensor, keras.ops.take(kept, spread, units.axis), xs[0]
-        )
+        return wide.call_with(node, xs, {**kernels, **self._kernels}, {})
 
     def _compare(self, node: Node, tensor: int, full: Tensor, narrow: Tensor) -> Tensor:
         """Returns the reference's value, for the narrow model to go on from."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from unitprune import backend
 from unitprune.backend import isolation, sequence_masks
 from unitprune.backend.tensors import Tensor
 from unitprune.graph.execution import tolerance
@@ -13,6 +14,7 @@ from unitprune.graph.execution.nodes import Node, Scope, Step, Whole, refs
 
 
 @isolation.one_seed()
+@backend.full_precision()
 def first_mismatch(network: Network, probe: Sequence[np.ndarray]) -> Any:
     """The innermost layer whose parts differ from it on some examples, or None."""
     opened = list(_opened_calls(network.root))

@@ -1,5 +1,6 @@
-"""What a budget in MACs, parameters or units allows each group."""
+"""What a budget in MACs, parameters or units allows."""
 
+import copy
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,10 +9,17 @@ import numpy as np
 
 from unitprune.graph.groups import costs
 from unitprune.graph.groups.structure import Group, Structure
-from unitprune.methods.allocation import allocator
+from unitprune.methods.allocation import cost_model, decisions
+from unitprune.methods.allocation.cost_model import CostModel
+from unitprune.methods.allocation.decisions import Candidates, Decision
+from unitprune.methods.allocation.problem import AllocationProblem, ByOption
 from unitprune.utils import checks
 
+# A convolution whose width is not a multiple of 8 runs slower. So small cuts (under
+# 25%) go to a multiple of 8, or are skipped.
 _DEEP_ENOUGH, _VECTOR = 0.75, 8
+# Narrower groups may take any width, if the usual ones cannot meet a budget.
+_ALWAYS_ROUNDED = 128
 # A refusal names the costliest layers that stay whole, down to this share.
 _MOST_NAMED, _LEAST_NAMED = 3, 0.01
 
@@ -40,41 +48,84 @@ def _worthwhile(widths: np.ndarray) -> np.ndarray:
     ]
 
 
-class Budget:
-    """The widths that some groups may have, and what they cost.
+class Options:
+    """Some decisions, and what each of their options costs.
+
+    Attributes:
+        decisions: The decisions.
+        cost_model: Their cost.
+        finer: More options, for a limit that these cannot come close to. Or None.
+    """
+
+    decisions: Sequence[Decision]
+    cost_model: CostModel
+    finer: "Options | None" = None
+
+    def __init__(self, structure: Structure) -> None:
+        self._structure = structure
+
+    def limit(self, share: float) -> float:
+        """The cost that a share allows."""
+        raise NotImplementedError
+
+    def problem(
+        self,
+        limit: float = math.inf,
+        errors: ByOption | None = None,
+        scores: ByOption | None = None,
+    ) -> AllocationProblem:
+        """The choice among them, for an allocation."""
+        enclosing = decisions.enclosing_blocks(self._structure, self.decisions)
+        return AllocationProblem(
+            self.decisions, self.cost_model, limit, enclosing, errors, scores
+        )
+
+
+class Budget(Options):
+    """The options for a budget that is counted.
 
     Args:
         structure: The model's structure.
-        groups: The groups that may lose units.
+        candidates: What may be edited.
         measure: "macs", "params" or "units".
-        round_to: Widths are multiples of this. None chooses by a group's size.
+        round_to: Widths and ranks are multiples of this. None chooses by their size.
         whole: What a share is a share of, if not the cost of `structure`.
-
-    Attributes:
-        widths: For each group, the widths that it may have, rising.
-        preferred: Those to try first: for MACs, the ones that save time too.
     """
 
     def __init__(
         self,
         structure: Structure,
-        groups: Sequence[Group],
+        candidates: Candidates,
         measure: str,
         round_to: int | None,
         whole: float | None = None,
     ) -> None:
         checks.optional_integers(1, round_to=round_to)
-        self._structure = structure
-        self.measure, self.cost = measure, costs.by_width(structure, groups, measure)
-        self.widths = [allocator.allowed_widths(g.width, round_to) for g in groups]
-        self.preferred = self.widths
-        if measure == "macs" and round_to is None:
-            self.preferred = [
-                _worthwhile(x) if _is_convolved(structure, group) else x
-                for group, x in zip(groups, self.widths, strict=True)
-            ]
-        self._whole = whole or self.cost(np.array([group.width for group in groups]))
-        self._least = self.cost(np.array([each[0] for each in self.widths]))
+        super().__init__(structure)
+        self.measure, groups = measure, candidates.groups
+        usual = [decisions.allowed_widths(group.width, round_to) for group in groups]
+        finest = [
+            np.arange(1, x[-1] + 1) if x[-1] < _ALWAYS_ROUNDED else x for x in usual
+        ]
+        fast = [
+            _worthwhile(each) if _is_convolved(structure, group) else each
+            for group, each in zip(groups, usual, strict=True)
+        ]
+        self.decisions = decisions.decisions_for(structure, candidates, usual, round_to)
+        self.cost_model = cost_model.counted(structure, self.decisions, measure)
+        problem = self.problem()
+        self._whole = whole or problem.cost(problem.unchanged())
+        self._least = problem.cost(problem.cheapest())
+        if round_to is None:
+            # From the finest, each set of widths becomes the fallback of the next.
+            self.decisions = decisions.decisions_for(
+                structure, candidates, finest, None
+            )
+            for widths in (usual, fast) if measure == "macs" else (usual,):
+                self.finer = copy.copy(self)
+                self.decisions = decisions.decisions_for(
+                    structure, candidates, widths, None
+                )
 
     @property
     def least_share(self) -> float:
@@ -97,15 +148,15 @@ class Budget:
         return limit
 
     def _cause(self) -> str:
-        if not self.widths:
+        if not self.decisions:
             return (
-                "the least is 1, since no group may lose units. "
+                "the least is 1, since nothing may be edited. "
                 f"{self._whole_layers()}Exclude less, or give a layer that is in the "
                 "way a rule with `unitprune.rule`."
             )
         return (
-            f"the least is {self.least_share:g}, with all {len(self.widths)} prunable "
-            f"group(s) at their narrowest. {self._whole_layers()}Raise the budget, "
+            f"the least is {self.least_share:g}, with all that may be edited at its "
+            f"smallest. {self._whole_layers()}Raise the budget, "
             "exclude less, or lower `round_to`."
         )
 
@@ -116,7 +167,7 @@ class Budget:
             amount = {"macs": layer.macs, "params": layer.params}.get(self.measure)
             # With no groups at all, such layers are the cause whatever they cost.
             share = amount / self._whole if amount and self._whole else 0
-            if share >= _LEAST_NAMED or not self.widths:
+            if share >= _LEAST_NAMED or not self.decisions:
                 found.append((share, layer))
         found.sort(key=lambda pair: -pair[0])
         what = "MACs" if self.measure == "macs" else "parameters"

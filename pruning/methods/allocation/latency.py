@@ -1,4 +1,4 @@
-"""A model's time as a function of its widths, from timing its layers one by one."""
+"""A model's time as a function of its edits, from timing its layers one by one."""
 
 import dataclasses
 import functools
@@ -10,9 +10,13 @@ import numpy as np
 
 from unitprune.graph.execution.nodes import Node, Piece, Step, Whole, fill, refs
 from unitprune.graph.groups.flow import Role
-from unitprune.graph.groups.structure import Group, Keep, Structure
+from unitprune.graph.groups.structure import Keep, Structure
 from unitprune.graph.surgery import rebuild
+from unitprune.graph.surgery.edits import Edits
 from unitprune.graph.tracing import decomposition
+from unitprune.methods.allocation import cost_model
+from unitprune.methods.allocation.cost_model import CostModel, Side, Term
+from unitprune.methods.allocation.decisions import Decision, block_decisions
 from unitprune.methods.evaluation import timing
 from unitprune.methods.evaluation.timing import Job, Runtime
 from unitprune.utils import progress
@@ -26,86 +30,96 @@ _SETTINGS = ("strides", "dilation_rate", "padding", "pool_size", "size", "data_f
 
 
 class _Trial(NamedTuple):
-    """A cut to time, and the share of a side's units that it keeps."""
+    """Edits to time a chain with, and the share of a side or the rank left."""
 
-    share: float
-    keep: Keep
-
-
-@dataclasses.dataclass(eq=False)
-class _Side:
-    """The inputs or the outputs of a block, with its time at some shares of them."""
-
-    # The share that each unit of each group is, and that of the units that stay put.
-    per_unit: np.ndarray
-    fixed: float
-    shares: list[float] = dataclasses.field(default_factory=list)
-    ratios: list[float] = dataclasses.field(default_factory=list)
-
-    def ratio(self, share: Any) -> Any:
-        return np.interp(share, self.shares, self.ratios)
+    size: float
+    edits: Edits
 
 
 @dataclasses.dataclass(eq=False)
-class _Block:
+class _Chain:
     """A layer with the pointwise ones after it, which a runtime may fuse with it."""
 
     nodes: list[Node]
-    sides: list[_Side]
-    seconds: float = 0
-    # How far the savings of its two sides overlap. At 1, their ratios multiply.
-    overlap: float = 1
+    term: Term
 
 
-class LatencyCost:
-    """Each block's time at full width, less what each of its sides was seen to save.
+def timed(
+    structure: Structure,
+    decisions: Sequence[Decision],
+    runtime: Runtime,
+    seconds: float,
+) -> CostModel:
+    """The time that any choice should take, for a model that takes `seconds` whole."""
+    terms = _Timer(structure, decisions, runtime).terms()
+    return CostModel(terms, decisions, seconds)
 
-    Args:
-        structure: The model's structure.
-        groups: The groups that may lose units.
-        widths: For each, the widths that it may have, rising.
-        runtime: Where to measure.
-        seconds: The full model's time there.
-    """
+
+class _Timer:
+    """Times each distinct chain whole, at some cuts of each side, and at some ranks."""
 
     def __init__(
-        self,
-        structure: Structure,
-        groups: Sequence[Group],
-        widths: Sequence[np.ndarray],
-        runtime: Runtime,
-        seconds: float,
+        self, structure: Structure, decisions: Sequence[Decision], runtime: Runtime
     ) -> None:
-        self._structure, self._groups, self._widths = structure, groups, widths
-        self._runtime = runtime
-        self._blocks = [block for block in self._find_blocks() if block.sides]
-        self._measure()
-        self._fixed = max(0, seconds - sum(block.seconds for block in self._blocks))
-        self._touched = [
-            [b for b in self._blocks if any(side.per_unit[index] for side in b.sides)]
-            for index in range(len(groups))
-        ]
+        self._structure, self._decisions, self._runtime = structure, decisions, runtime
+        self._owners = cost_model.unit_owners(structure, decisions)
 
-    def __call__(self, widths: np.ndarray) -> float:
-        """The seconds that these widths should take."""
-        return self._fixed + float(sum(_time(b, widths, 0, 0) for b in self._blocks))
+    def terms(self) -> list[Term]:
+        chains = [chain for chain in self._chains() if chain.term.decisions]
+        whole = Edits(self._structure.keep_all())
+        cuts = {x: self._side_trials(x) for chain in chains for x in chain.term.sides}
+        splits = {chain: self._rank_trials(chain.term) for chain in chains}
+        # With all of a chain's sides at their narrowest.
+        narrowest = {
+            chain: Edits(
+                np.all(
+                    [whole.keep, *(cuts[x][0].edits.keep for x in chain.term.sides)], 0
+                )
+            )
+            for chain in chains
+        }
+        wanted = {}
+        for chain in chains:
+            trials = [
+                *(x for side in chain.term.sides for x in cuts[side]),
+                *splits[chain],
+            ]
+            for edits in (whole, narrowest[chain], *(trial.edits for trial in trials)):
+                wanted[self._key(chain, edits)] = chain, edits
+        times = self._time_all(wanted)
 
-    def change(self, widths: np.ndarray, index: int, steps: np.ndarray) -> np.ndarray:
-        """How that changes if one group's width changes by each of `steps`."""
-        changes = (
-            _time(block, widths, index, steps) - _time(block, widths, index, 0)
-            for block in self._touched[index]
-        )
-        return sum(changes, 0.0 * steps)
+        def time(chain: _Chain, edits: Edits) -> float:
+            return max(times[self._key(chain, edits)], 1e-9)
 
-    def _find_blocks(self) -> Iterator[_Block]:
+        for chain in chains:
+            term = chain.term
+            term.whole = time(chain, whole)
+            for side in term.sides:
+                ratios = [time(chain, trial.edits) / term.whole for trial in cuts[side]]
+                side.curve = [*(trial.size for trial in cuts[side]), 1], [*ratios, 1]
+            _set_overlap(term, time(chain, narrowest[chain]))
+            if trials := splits[chain]:
+                seconds = [time(chain, trial.edits) for trial in trials]
+                term.halves = functools.partial(
+                    _halves, [x.size for x in trials], seconds
+                )
+        return [chain.term for chain in chains]
+
+    def _chains(self) -> Iterator[_Chain]:
         structure, network, taken = (
             self._structure,
             self._structure.network,
             set[Node](),
         )
+        in_block = block_decisions(self._decisions)
+        ranks = {
+            decision.subject.host or decision.subject: index
+            for index, decision in enumerate(self._decisions)
+            if decision.edit == "rank"
+        }
+        unread = {tensor for node in network.nodes for tensor in node.sides}
         for node in network.nodes:
-            if node in taken or node.outputs[0] in self._unread:
+            if node in taken or node.outputs[0] in unread:
                 continue
             nodes = [node]
             while (reader := network.only_reader(nodes[-1])) and len(
@@ -115,83 +129,55 @@ class LatencyCost:
                     break
                 nodes.append(reader)
             taken.update(nodes)
-            read = [structure.units[t].ids for t in node.inputs if t in structure.units]
-            sides = list(
-                filter(None, map(self._side, (read, structure.facts[node].made)))
+            term = Term(0, self._sides(node), rank=ranks.get(node))
+            # What only moves values about takes little time, and may need real ones.
+            is_work = (
+                structure.costs[node] or structure.facts[node].role is Role.POINTWISE
             )
-            if len(sides) == 2 and (sides[0].per_unit * sides[1].per_unit).any():
-                sides = sides[:1]
-            yield _Block(nodes, sides)
+            term.block = in_block.get(node) if is_work or term.sides else None
+            yield _Chain(nodes, term)
 
-    @functools.cached_property
-    def _unread(self) -> set[int]:
-        return {
-            tensor for node in self._structure.network.nodes for tensor in node.sides
-        }
+    def _sides(self, node: Node) -> list[Side]:
+        structure = self._structure
+        read = [structure.units[t].ids for t in node.inputs if t in structure.units]
+        runs = (np.concatenate(x) for x in (read, structure.facts[node].made) if x)
+        sides = [Side.of(ids, self._owners, self._decisions) for ids in runs]
+        sides = [side for side in sides if side.per_unit]
+        is_one = len(sides) == 2 and sides[0].per_unit.keys() & sides[1].per_unit.keys()
+        return sides[:1] if is_one else sides
 
-    def _side(self, runs: Sequence[np.ndarray]) -> _Side | None:
-        ids = np.concatenate([np.zeros(0, int), *runs])
-        held = np.array([np.count_nonzero(group.holds(ids)) for group in self._groups])
-        if not held.any():
-            return None
-        full = np.array([group.width for group in self._groups])
-        return _Side(held / full / len(ids), 1 - held.sum() / len(ids))
-
-    def _trials(self, side: _Side) -> Iterator[_Trial]:
-        """Some cuts of a side's groups, narrowest first, each with its share."""
-        own = np.flatnonzero(side.per_unit).tolist()
-        levels = max(len(self._widths[index]) for index in own) - 1
-        most = _ALL_WIDTHS if levels < _ALL_WIDTHS else _SOME_WIDTHS
+    def _count(self, options: int) -> int:
+        """At how many of some options to measure."""
+        most = _ALL_WIDTHS if options < _ALL_WIDTHS else _SOME_WIDTHS
         most = most if self._runtime.name == "keras" else _LITERT_WIDTHS
-        count = max(1, min(levels, most))
+        return max(1, min(options, most))
+
+    def _side_trials(self, side: Side) -> list[_Trial]:
+        """Some cuts of a side's groups, narrowest first."""
+        decisions = {self._decisions[i]: share for i, share in side.per_unit.items()}
+        count, found = self._count(max(len(x.sizes) for x in decisions) - 1), []
         for step in range(count):
             keep, share = self._structure.keep_all(), side.fixed
-            for index in own:
-                group, allowed = self._groups[index], self._widths[index]
-                width = allowed[round(step / count * (len(allowed) - 1))]
+            for decision, per_unit in decisions.items():
+                group, sizes = decision.subject, decision.sizes
+                width = sizes[round(step / count * (len(sizes) - 1))]
                 keep[group.start + width : group.start + group.width] = False
-                share += side.per_unit[index] * width
-            yield _Trial(share, keep)
+                share += per_unit * width
+            found.append(_Trial(share, Edits(keep)))
+        return found
 
-    def _measure(self) -> None:
-        """Times each distinct block once, whole and at some cuts of each side."""
-        whole = self._structure.keep_all()
-        trials = {
-            side: list(self._trials(side))
-            for block in self._blocks
-            for side in block.sides
-        }
-        # With all of a block's sides at their narrowest.
-        narrowest = {
-            block: np.logical_and.reduce([trials[side][0].keep for side in block.sides])
-            for block in self._blocks
-        }
-        wanted = {}
-        for block in self._blocks:
-            cuts = [trial.keep for side in block.sides for trial in trials[side]]
-            for keep in (whole, narrowest[block], *cuts):
-                wanted[self._key(block, keep)] = block, keep
-        times = self._time_all(wanted)
+    def _rank_trials(self, term: Term) -> list[_Trial]:
+        if term.rank is None:
+            return []
+        decision, keep = self._decisions[term.rank], self._structure.keep_all()
+        ranks = decision.sizes[:-1].astype(int)
+        places = np.linspace(0, len(ranks) - 1, self._count(len(ranks))).round()
+        return [
+            _Trial(rank, Edits(keep, ranks={decision.subject: rank}))
+            for rank in ranks[places.astype(int)].tolist()
+        ]
 
-        def time(block: _Block, keep: Keep) -> float:
-            return max(times[self._key(block, keep)], 1e-9)
-
-        for block in self._blocks:
-            block.seconds = time(block, whole)
-            for side in block.sides:
-                cut = [time(block, trial.keep) for trial in trials[side]]
-                side.shares = [*(trial.share for trial in trials[side]), 1]
-                side.ratios = [*(seconds / block.seconds for seconds in cut), 1]
-            if len(block.sides) == 2:
-                first, second = (max(1 - side.ratios[0], 0.05) for side in block.sides)
-                saved = 1 - time(block, narrowest[block]) / block.seconds
-                block.overlap = np.clip(
-                    (first + second - saved) / (first * second),
-                    0,
-                    1 / max(first, second),
-                )
-
-    def _time_all(self, wanted: dict[str, tuple[_Block, Keep]]) -> dict[str, float]:
+    def _time_all(self, wanted: dict[str, tuple[_Chain, Edits]]) -> dict[str, float]:
         times, keys = dict[str, float](), list(wanted)
         idle = Job(lambda xs: xs[0] + 1, [], [np.zeros(1, np.float32)])
         with progress.if_slow("timing layers", len(keys), "size") as bar:
@@ -222,11 +208,14 @@ class LatencyCost:
             shapes.append(shape)
         return shapes
 
-    def _key(self, block: _Block, keep: Keep) -> str:
-        """Equal for blocks that do the same work."""
-        structure = self._structure
-        parts: list[Any] = [self._shapes(block.nodes[0].inputs, keep)]
-        for node in block.nodes:
+    def _key(self, chain: _Chain, edits: Edits) -> str:
+        """Equal for chains that do the same work."""
+        structure, keep = self._structure, edits.keep
+        parts: list[Any] = [
+            self._shapes(chain.nodes[0].inputs, keep),
+            *edits.ranks.values(),
+        ]
+        for node in chain.nodes:
             facts = structure.facts[node]
             sizes = [
                 structure.kept_shape(variable, keep) for variable in facts.variables
@@ -235,22 +224,24 @@ class LatencyCost:
             parts.append([type(node.op), facts.activation, settings, sizes])
         return repr(parts)
 
-    def _narrow(self, node: Node, keep: Keep) -> Node:
-        """A call on its own, with the widths of a cut."""
+    def _edited(self, node: Node, edits: Edits) -> list[Node]:
+        """A call on its own, with the edits. A split layer makes two."""
         if not isinstance(node.op, Piece):
-            return rebuild.narrow_call(self._structure, keep, node)
+            return rebuild.edited_calls(self._structure, edits, node)
         if not decomposition.halves(node.layer):  # It only reshapes.
-            return node
+            return [node]
         whole: Any = self._wholes[node]
-        narrow = rebuild.narrow_call(self._structure, keep, whole)
+        (narrow,) = rebuild.edited_calls(self._structure, edits, whole)
         tensors, specs = refs(whole.arguments), self._structure.network.specs
         inputs = [
             keras.KerasTensor(shape, specs[tensor].dtype)
-            for tensor, shape in zip(tensors, self._shapes(tensors, keep), strict=True)
+            for tensor, shape in zip(
+                tensors, self._shapes(tensors, edits.keep), strict=True
+            )
         ]
         args, kwargs = fill(whole.arguments, inputs)
         narrow.op(*args, **kwargs)  # Builds it.
-        return dataclasses.replace(node, op=type(node.op)(narrow.op))
+        return [dataclasses.replace(node, op=type(node.op)(narrow.op))]
 
     @functools.cached_property
     def _wholes(self) -> dict[Step, Whole]:
@@ -263,9 +254,9 @@ class LatencyCost:
             waiting += getattr(step, "steps", ())
         return found
 
-    def _job(self, block: _Block, keep: Keep) -> Job:
-        network, first = self._structure.network, block.nodes[0]
-        copies = [self._narrow(node, keep) for node in block.nodes]
+    def _job(self, chain: _Chain, edits: Edits) -> Job:
+        network, first, keep = self._structure.network, chain.nodes[0], edits.keep
+        copies = [copy for node in chain.nodes for copy in self._edited(node, edits)]
         rng = np.random.default_rng(0)
         inputs = [
             np.resize(rng.random(1009, np.float32), shape).astype(
@@ -287,13 +278,16 @@ class LatencyCost:
         )
 
 
-def _time(block: _Block, widths: np.ndarray, index: int, steps: Any) -> Any:
-    """A block's seconds, if one group's width differs from `widths` by `steps`."""
-    first, second, *_ = (
-        *(
-            1 - x.ratio(x.fixed + x.per_unit @ widths + x.per_unit[index] * steps)
-            for x in block.sides
-        ),
-        0,
-    )
-    return block.seconds * (1 - first - second + block.overlap * first * second)
+def _set_overlap(term: Term, narrowest_seconds: float) -> None:
+    """Fits how far two sides' savings overlap, from the time with both narrowest."""
+    savings = [max(1 - side.curve[1][0], 0.05) for side in term.sides if side.curve]
+    if len(savings) == 2:
+        first, second = savings
+        shared = first + second - (1 - narrowest_seconds / term.whole)
+        term.overlap = np.clip(shared / (first * second), 0, 1 / max(savings))
+
+
+def _halves(ranks: list[float], seconds: list[float], rank: Any) -> tuple[Any, Any]:
+    """The two layers of a split are timed together, and are taken to be alike."""
+    half = np.interp(rank, ranks, seconds) / 2
+    return half, half

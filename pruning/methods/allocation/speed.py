@@ -2,17 +2,21 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from unitprune.backend import litert
-from unitprune.graph.groups.structure import Group, Keep, Structure
+from unitprune.graph.groups.structure import Structure
 from unitprune.graph.surgery import rebuild
 from unitprune.graph.surgery.edits import Edits
+from unitprune.graph.surgery.splits import Split
 from unitprune.inputs.examples import Chunk
-from unitprune.methods.allocation import allocator
-from unitprune.methods.allocation.latency import LatencyCost
+from unitprune.methods.allocation import decisions, latency
+from unitprune.methods.allocation.budget import Options
+from unitprune.methods.allocation.cost_model import CostModel
+from unitprune.methods.allocation.decisions import Candidates
 from unitprune.methods.evaluation import timing
 from unitprune.utils import progress
 
@@ -24,7 +28,7 @@ _ROUNDS, _SECONDS, _PRECISION = 9, 2.0, 0.005
 
 def _fast_widths(width: int, runtime: str) -> np.ndarray:
     """Kernels work on vectors, so other widths cost as much as the next multiple."""
-    multiples = allocator.allowed_widths(
+    multiples = decisions.allowed_widths(
         width, 16 if width >= 128 else 8 if width >= 32 else 4
     )
     if runtime != "keras":
@@ -33,12 +37,12 @@ def _fast_widths(width: int, runtime: str) -> np.ndarray:
     return np.union1d(multiples, slivers[slivers < width])
 
 
-class SpeedBudget:
-    """The widths that some groups may have, and the time that they take.
+class SpeedBudget(Options):
+    """The options for a budget in time, and the time that they take.
 
     Args:
         structure: The model's structure.
-        groups: The groups that may lose units.
+        candidates: What may be edited.
         runtime: Where to measure.
         sample: Examples to time on.
         round_to: Widths are multiples of this. None chooses by a group's size.
@@ -48,45 +52,48 @@ class SpeedBudget:
     def __init__(
         self,
         structure: Structure,
-        groups: Sequence[Group],
+        candidates: Candidates,
         runtime: timing.Runtime,
         sample: Chunk,
         round_to: int | None,
         original: Structure,
     ) -> None:
-        self._structure, self._groups = structure, groups
+        super().__init__(structure)
         self._runtime, self._sample = runtime, sample
-        self.widths = [
-            allocator.allowed_widths(g.width, round_to)
+        widths = [
+            decisions.allowed_widths(g.width, round_to)
             if round_to
             else _fast_widths(g.width, runtime.name)
-            for g in groups
+            for g in candidates.groups
         ]
-        self.preferred = self.widths
+        self.decisions = decisions.decisions_for(
+            structure, candidates, widths, round_to
+        )
         self._full = runtime.runner(original, sample)
-        self._speedups: dict[bytes, float] = {}
+        self._speedups: dict[Any, float] = {}
 
     @functools.cached_property
-    def cost(self) -> LatencyCost:
-        """The seconds that widths should take."""
+    def cost_model(self) -> CostModel:  # type: ignore[override]
+        """The seconds that a choice should take."""
         seconds = float(np.median(timing.take_turns([self._full], _ROUNDS, 0.2)))
-        return LatencyCost(
-            self._structure, self._groups, self.widths, self._runtime, seconds
-        )
+        return latency.timed(self._structure, self.decisions, self._runtime, seconds)
 
     def limit(self, share: float) -> float:
         """The predicted time for a share of the full model's, or else the least."""
-        least, whole = (
-            self.cost(np.array([x[end] for x in self.widths])) for end in (0, -1)
-        )
+        problem = self.problem()
+        least, whole = map(problem.cost, (problem.cheapest(), problem.unchanged()))
         return max(share * whole, least) * (1 + 1e-9)
 
     def require(self, speedup: float) -> None:
-        """Refuses a speed-up that even the narrowest model does not give."""
-        keep = self._structure.keep_all()
-        for group, widths in zip(self._groups, self.widths, strict=True):
-            keep[group.start + widths[0] : group.start + group.width] = False
-        if self._speedup(keep, speedup) < speedup:
+        """Refuses a speed-up that even the smallest models do not give."""
+        # Between narrow layers a split only adds a call, so it is tried both ways.
+        lowest = [0] * len(self.decisions)
+        unsplit = [-1 % len(x.sizes) if x.edit == "rank" else 0 for x in self.decisions]
+        smallest = (
+            decisions.to_edits(self._structure, self.decisions, choice)
+            for choice in (unsplit, lowest)
+        )
+        if all(self._speedup(edits, speedup) < speedup for edits in smallest):
             raise self._unreachable(speedup)
 
     def _unreachable(self, speedup: float) -> ValueError:
@@ -94,12 +101,12 @@ class SpeedBudget:
         return ValueError(
             f"`speedup={speedup:g}` cannot be reached: the most is about "
             f"{math.floor(100 * most) / 100:g} in {self._runtime.name} at batch "
-            f"{self._runtime.batch_size}, with the {len(self._groups)} prunable "
-            "group(s) as narrow as they can run. Ask for less, exclude less, or time a "
+            f"{self._runtime.batch_size}, with all that may be edited at its "
+            "smallest. Ask for less, exclude less, or time a "
             "larger batch, where fixed costs count for less."
         )
 
-    def search(self, speedup: float, choose: Callable[[float], Keep]) -> Keep:
+    def search(self, speedup: float, choose: Callable[[float], Edits]) -> Edits:
         """The mildest cut that measures fast enough.
 
         Args:
@@ -110,12 +117,12 @@ class SpeedBudget:
         low, high, best = 0.0, 1.0, None
         with progress.if_slow("timing cuts", _TRIES, "cut") as bar:
             for _ in range(_TRIES):
-                found = self._speedup(keep := choose(share), speedup)
+                found = self._speedup(edits := choose(share), speedup)
                 if math.isnan(found):
                     low, share = share, (share + high) / 2
                     continue
                 if found >= speedup:
-                    low, best = share, keep
+                    low, best = share, edits
                     if found <= _CLOSE * speedup:
                         break
                 else:
@@ -132,20 +139,24 @@ class SpeedBudget:
             raise self._unreachable(speedup)
         return best
 
-    def _speedup(self, keep: Keep, wanted: float) -> float:
+    def _speedup(self, edits: Edits, wanted: float) -> float:
         """How many times as fast a cut is. NaN if the runtime crashes on it."""
 
         def enough(ratio: timing.Ratio) -> bool:
             miss = max(wanted - ratio.median, ratio.median - _CLOSE * wanted)
             return ratio.error < max(miss / 4, _PRECISION * wanted)
 
-        key = np.array([keep[group.ids].sum() for group in self._groups]).tobytes()
+        structure = self._structure
+        widths = tuple(int(edits.keep[group.ids].sum()) for group in structure.groups)
+        key = widths, tuple(edits.ranks.items()), tuple(edits.dropped)
         if key not in self._speedups:
+            factors = {
+                node: Split(structure, node).random_factors(rank)
+                for node, rank in edits.ranks.items()
+            }
+            rebuilt = rebuild.rebuild(structure, edits, factors=factors)
             try:
-                run = self._runtime.runner(
-                    rebuild.rebuild(self._structure, Edits(keep)).structure,
-                    self._sample,
-                )
+                run = self._runtime.runner(rebuilt.structure, self._sample)
             except litert.Crash:
                 return self._speedups.setdefault(key, math.nan)
             times = timing.take_turns([self._full, run], _ROUNDS, _SECONDS, enough)

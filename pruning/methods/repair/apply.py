@@ -12,15 +12,22 @@ from unitprune.graph.groups.structure import Keep, Structure
 from unitprune.graph.surgery import rebuild, shrink
 from unitprune.graph.surgery.edits import Edits
 from unitprune.graph.surgery.rebuilt import Rebuilt
+from unitprune.graph.surgery.splits import Factors, Split
 from unitprune.inputs.examples import Examples
 from unitprune.methods import masks
 from unitprune.methods.repair import biases, layerwise_refit, local_refit
 from unitprune.methods.repair.registry import REPAIRS, Repair
+from unitprune.methods.scoring import low_rank
+from unitprune.methods.scoring.low_rank import Spectrum
 from unitprune.methods.statistics.cache import Statistics
 
 
 def rebuild_and_repair(
-    statistics: Statistics, edits: Edits, repair_name: str, sample: Examples
+    statistics: Statistics,
+    edits: Edits,
+    repair_name: str,
+    sample: Examples,
+    spectra: Mapping[Node, Spectrum] | None = None,
 ) -> Rebuilt:
     """A new model with the edits, checked first and then repaired.
 
@@ -29,19 +36,56 @@ def rebuild_and_repair(
         edits: What changes.
         repair_name: A registered repair.
         sample: The examples for the check, and for a refit of all layers.
+        spectra: Those of whole layers that are known already.
     """
     structure, method, keep = statistics.structure, REPAIRS[repair_name], edits.keep
     if method.refits_layers:
-        repair = local_refit.prefit(statistics, keep)
+        repair = local_refit.prefit(statistics, edits)
     else:
         repair = method.compute(statistics, keep)
-    rebuilt = shrink.shrink(structure, edits, sample)
-    for variable, value in _new_values(structure, repair, keep):
-        narrow = rebuild.narrowed(structure, keep, variable, value)
-        rebuilt.variables[id(variable)].assign(narrow)
+    factors, shifts = {}, dict(repair.shifts)
+    for node in edits.ranks:
+        kernel = repair.kernels.get(node, structure.linear(node).kernel.numpy())
+        factors[node] = _factors(statistics, edits, node, kernel, spectra or {})
+        if repair_name != "none":
+            shifts[node] = shifts.get(node, 0) + _lost_mean(
+                statistics, keep, node, kernel, factors[node]
+            )
+    rebuilt = shrink.shrink(structure, edits, sample, factors)
+    for variable, value in _new_values(structure, Repair(repair.kernels, shifts), keep):
+        # A split layer's kernel has no copy, nor has any weight of a dropped block.
+        if (copy := rebuilt.variables.get(id(variable))) is not None:
+            copy.assign(rebuild.narrowed(structure, keep, variable, value))
     if method.refits_layers:
         layerwise_refit.refit_model(rebuilt, sample, statistics.seed)
     return rebuilt
+
+
+def _factors(
+    statistics: Statistics,
+    edits: Edits,
+    node: Node,
+    kernel: np.ndarray,
+    spectra: Mapping[Node, Spectrum],
+) -> Factors:
+    structure, keep = statistics.structure, edits.keep
+    if node in spectra and all(
+        side.all() for side in Split(structure, node).kept(keep)
+    ):
+        return spectra[node].factors.truncated(edits.ranks[node])
+    centred = biases.takes_shift(structure, node)
+    found = low_rank.spectrum(statistics, node, kernel, keep, centred)
+    return found.factors.truncated(edits.ranks[node])
+
+
+def _lost_mean(
+    statistics: Statistics, keep: Keep, node: Node, kernel: np.ndarray, factors: Factors
+) -> np.ndarray:
+    """The mean of what a split leaves out of the kept part of a kernel."""
+    structure = statistics.structure
+    kept = kernel * keep[structure.linear(node).inputs][:, None]
+    lost = (kept - Split(structure, node).kernel(factors)).astype(kernel.dtype)
+    return low_rank.mean_shift(statistics.covariances[node], lost)
 
 
 def mask_and_repair(structure: Structure, keep: Keep, repair: Repair | None) -> None:

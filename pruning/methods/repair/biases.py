@@ -64,10 +64,15 @@ def _route(structure: Structure, consumer: Node) -> list[Node] | None:
     return [node for node in network.nodes if node in reached]
 
 
+def takes_shift(structure: Structure, node: Node) -> bool:
+    """Whether a constant can be added to a product, in its own bias or a later one."""
+    return _route(structure, node) is not None
+
+
 def lacking_bias(structure: Structure, groups: Iterable[Group]) -> list[Node]:
     """The groups' consumers that need a bias of their own to take a shift."""
     able = (n for n in structure.consumers_of(groups) if structure.linear(n).with_bias)
-    return [node for node in able if _route(structure, node) is None]
+    return [node for node in able if not takes_shift(structure, node)]
 
 
 def require_biases(structure: Structure, groups: Iterable[Group]) -> None:
@@ -96,15 +101,14 @@ def deposits(
     structure: Structure, consumer: Node, shift: np.ndarray, keep: Keep
 ) -> Sequence[tuple[keras.Variable, np.ndarray]]:
     """The changes to variables that add `shift` [1, outputs] to a consumer."""
-    facts, units = structure.facts, structure.units
-    linear = structure.linear(consumer)
+    facts, linear = structure.facts, structure.linear(consumer)
     if linear.bias is not None:
         calls = structure.network.calls(consumer)
         return [(linear.bias.variable, linear.bias.stored(shift[0] / calls))]
     if consumer.host:
         return []
     tensor = consumer.outputs[0]
-    moved = {tensor: spread(structure, tensor, shift, units[tensor].axis)}
+    moved = {tensor: spread(structure, tensor, shift, linear.axis)}
     found = []
     for node in _route(structure, consumer) or ():
         xs = [moved[tensor] for tensor in node.inputs if tensor in moved]

@@ -2,7 +2,8 @@
 
 Each layer reads what the narrow model gives so far, and aims at what the full model
 gives, so that it also corrects the errors before it (He et al. 2017). Where its
-branch joins a shortcut, it aims at their sum.
+branch joins a shortcut, it aims at their sum. Where the next block is dropped, it aims
+at that block's output.
 """
 
 import math
@@ -13,10 +14,13 @@ import numpy as np
 from unitprune.backend.tensors import Tensor, as_array
 from unitprune.graph.execution.cursor import Cursor
 from unitprune.graph.execution.network import Network
-from unitprune.graph.execution.nodes import Node
-from unitprune.graph.groups.flow import Norm
+from unitprune.graph.execution.nodes import Entry, Node
+from unitprune.graph.groups import blocks
+from unitprune.graph.groups.blocks import Block
+from unitprune.graph.groups.flow import Norm, Role
 from unitprune.graph.groups.linear import Linear
-from unitprune.graph.groups.structure import Keep, Structure
+from unitprune.graph.groups.structure import Structure
+from unitprune.graph.surgery.edits import Edits
 from unitprune.graph.surgery.rebuilt import Rebuilt
 from unitprune.inputs.examples import Examples
 from unitprune.methods.repair import batch_norms, constraints, patterns, ridge
@@ -49,15 +53,17 @@ def refit_model(rebuilt: Rebuilt, examples: Examples, seed: int) -> None:
             bar.advance()
 
 
-def _steps(structure: Structure, keep: Keep) -> list[Node]:
-    """The linear layers and batch norms whose inputs a cut changes, in order.
+def _steps(structure: Structure, edits: Edits) -> list[Node]:
+    """The linear layers and batch norms that the edits affect, in order.
 
     Of two branches that join, the shallower goes first. The deeper has more
     weights with which to correct their sum.
     """
     network, facts = structure.network, structure.facts
-    cut = structure.cut_groups(keep)
-    changing = network.downstream(structure.consumers_of(cut))
+    consumers = structure.consumers_of(structure.cut_groups(edits.keep))
+    heirs = [x for block in edits.dropped for x in _last_products(structure, block)]
+    joins = [block.join for block in edits.dropped]
+    changing = network.downstream([*consumers, *edits.ranks, *heirs, *joins])
     depths: dict[Node, int] = {}
     for node in network.nodes:
         before = (depths[network.makers[t]] for t in node.inputs if t in network.makers)
@@ -70,6 +76,51 @@ def _steps(structure: Structure, keep: Keep) -> list[Node]:
         and None not in network.specs[(node.host or node).outputs[0]].shape
         and (facts[node].norm or getattr(facts[node].linear, "fit", None) == "any")
     ]
+
+
+def _last_products(structure: Structure, block: Block) -> list[Node]:
+    """The products that make a block's input, up to the sum before it."""
+    network, found = structure.network, []
+    waiting = [(blocks.source(network, block.shortcut), False)]
+    while waiting:
+        tensor, is_past_sum = waiting.pop()
+        if (maker := network.makers.get(tensor)) is None:
+            continue
+        is_sum = len(maker.inputs) > 1
+        if structure.facts[maker].linear:
+            found.append(maker)
+        elif structure.facts[maker].role is Role.POINTWISE and not (
+            is_sum and is_past_sum
+        ):
+            waiting += [(each, is_sum or is_past_sum) for each in maker.inputs]
+    return found
+
+
+def _stand_ins(structure: Structure, dropped: Sequence[Block]) -> dict[Node, Node]:
+    """For each node whose output only fed a dropped block, that block's sum.
+
+    The node now stands in for the block, so it can aim at what the block gave.
+    """
+    network, found = structure.network, {}
+    for block in dropped:
+        tensor = blocks.source(network, block.shortcut)
+        readers, maker = set(network.readers[tensor]), network.makers.get(tensor)
+        own = (x for x in readers - block.nodes if isinstance(x.op, Entry))
+        if (
+            maker is None
+            or tensor in network.outputs
+            or readers - block.nodes - set(own)
+        ):
+            continue
+        facts = structure.facts[maker]
+        if block.activation and facts.role is Role.POINTWISE:
+            before = network.makers.get(maker.inputs[0])
+            maker = before if before and network.only_reader(before) else None
+        elif facts.activation not in (None, "linear"):
+            continue
+        if maker is not None:
+            found[maker] = block.join
+    return found
 
 
 def _rows_wanted(columns: int, width: int) -> int:
@@ -99,8 +150,11 @@ class _Refit:
         self._wide, self._narrow, self._keep = wide, narrow, keep
         copies = rebuilt.nodes
         self._originals = {copy: node for node, copy in copies.items()}
-        self.steps = [copies[node] for node in _steps(wide, keep) if node in copies]
+        self.steps = [
+            copies[node] for node in _steps(wide, rebuilt.edits) if node in copies
+        ]
         self.pending = set(self.steps)
+        self._stand_ins = _stand_ins(wide, rebuilt.edits.dropped)
         self._constraints = constraints.Constraints(rebuilt)
         self._peaks = _peak_bytes(wide.network)
         self._rng = np.random.default_rng(seed)
@@ -144,6 +198,8 @@ class _Refit:
 
     def _target(self, tail: patterns.Tail, cursor: Cursor) -> Tensor:
         node = self._originals[tail.end]
+        while node in self._stand_ins:
+            node = self._stand_ins[node]
         facts = self._wide.facts[node]
         if facts.linear and node.host:  # Its bias may hold another product's repair.
             return facts.linear.apply(cursor.get(node.inputs)[0])

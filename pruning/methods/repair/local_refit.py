@@ -8,7 +8,8 @@ import numpy as np
 import scipy.linalg
 
 from unitprune.graph.execution.nodes import Node
-from unitprune.graph.groups.structure import Keep, Structure
+from unitprune.graph.groups.structure import Structure
+from unitprune.graph.surgery.edits import Edits
 from unitprune.methods.repair import registry
 from unitprune.methods.repair.registry import Consumer, Repair
 from unitprune.methods.statistics.cache import Statistics
@@ -37,11 +38,11 @@ def refit(consumer: Consumer) -> tuple[np.ndarray, np.ndarray]:
 registry.REPAIRS["refit"] = registry.by_consumer(refit, refits_layers=True)
 
 
-def prefit(statistics: Statistics, keep: Keep) -> Repair:
-    """The local refit of just the layers that the layer-wise one fits poorly."""
+def prefit(statistics: Statistics, edits: Edits) -> Repair:
+    """The local refit of layers that are split, or that the layer-wise one misses."""
     structure = statistics.structure
     consumers = registry.consumers_of(
-        statistics, keep, lambda node: needs_prefit(structure, node)
+        statistics, edits.keep, lambda x: x in edits.ranks or needs_prefit(structure, x)
     )
     return registry.repair_consumers(refit, consumers)
 

@@ -7,7 +7,8 @@ import keras
 import numpy as np
 import scipy.linalg
 
-from unitprune.backend.tensors import as_array
+from unitprune import backend
+from unitprune.backend.tensors import as_array, to_numpy
 from unitprune.methods.statistics.covariance import ridge_scale
 
 # The ridge is one of these times columns / rows, for columns of unit variance.
@@ -44,7 +45,7 @@ def _times(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """x @ weights. Keras's backend is faster than NumPy, but copies its inputs."""
     weights = keras.ops.convert_to_tensor(weights)
     return np.concatenate(
-        [keras.ops.matmul(x[rows], weights) for rows in _blocks(len(x))]
+        [to_numpy(keras.ops.matmul(x[rows], weights)) for rows in _blocks(len(x))]
     )
 
 
@@ -57,6 +58,7 @@ def _against(x: np.ndarray, values: np.ndarray) -> np.ndarray:
     return as_array(sum(parts)).T
 
 
+@backend.full_precision()
 def solve(
     x: np.ndarray, weights: np.ndarray, bias: np.ndarray, task: Task
 ) -> tuple[np.ndarray, np.ndarray]:

@@ -129,7 +129,9 @@ class Collector:
     def _compile(self, method: Any, tensors: tuple[int, ...]) -> Callable[..., Any]:
         key = method.__name__, tensors
         if key not in self._compiled:
-            self._compiled[key] = backend.compiled(functools.partial(method, tensors))
+            self._compiled[key] = backend.compiled(
+                functools.partial(method, tensors), self.structure.model.variables
+            )
         return self._compiled[key]
 
     def _tap_moments(self, tensors: Sequence[int], inputs: list[Tensor]) -> Any:

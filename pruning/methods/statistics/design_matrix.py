@@ -121,6 +121,12 @@ class Folded:
             return matrix
         return matrix[self._columns].reshape(len(self.ids), -1)
 
+    def unfold(self, values: np.ndarray) -> np.ndarray:
+        """From a value for each folded column to one for each of the design's."""
+        if self._columns is None:
+            return values
+        return values.repeat(self.places)[np.argsort(self._columns.ravel())]
+
     def kernel(self, folded: np.ndarray) -> np.ndarray:
         """From a folded matrix back to the layer's kernel."""
         shape = self.design.linear.kernel.shape

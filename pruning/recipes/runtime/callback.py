@@ -8,7 +8,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from unitprune import analysis
+from unitprune import analysis, backend
+from unitprune.backend import keras_internals
 from unitprune.methods import masks
 from unitprune.recipes.runtime import state as states
 from unitprune.recipes.runtime.action import Action, Context
@@ -50,6 +51,7 @@ class ScheduledCallback(Hook):
     def _epoch_steps(self) -> int | None:
         return self._steps_per_epoch or (self.params or {}).get("steps")
 
+    @backend.library_call()
     def setup(self, model: keras.Model) -> None:
         """Attaches it to a model and, if there is one, its optimizer. `fit` does so."""
         if keras.backend.backend() != "tensorflow":
@@ -171,10 +173,10 @@ class ScheduledCallback(Hook):
         if self._prunes and history is not None:
             # It comes after all other callbacks, which may restore earlier weights.
             def after_all(logs: Logs = None) -> None:
-                del history.on_train_end
+                undo.close()
                 self._conclude(given)
 
-            history.on_train_end = after_all
+            undo = keras_internals.patch(history, on_train_end=after_all)
 
     @property
     def _prunes(self) -> bool:

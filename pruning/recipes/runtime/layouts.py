@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from unitprune.backend import sublayers
+from unitprune.backend import keras_internals
 from unitprune.graph.groups import discovery, rules
 from unitprune.graph.groups.flow import Facts, Weight
 from unitprune.graph.groups.linear import Ids
@@ -102,7 +102,7 @@ def _alone(layer: keras.Layer) -> Structure | None:
     # An embedding can be built with no shape.
     arguments = [_inputs(shape) for shape in shapes or [(None, None)]]
     # A copy with the same variables, as a call would add to the layer's own graph.
-    copy = sublayers.duplicate(layer, {id(v): v for v in layer.variables})
+    copy = keras_internals.duplicate(layer, {id(v): v for v in layer.variables})
     try:
         outputs = copy(*arguments)
     except (TypeError, ValueError):  # A recurrent cell, for one, wants its states.

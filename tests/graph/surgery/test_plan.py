@@ -28,7 +28,7 @@ def test_version_1_opens_and_round_trips(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "format version 2"),
+        ('"version": 1', '"version": 3', "format version 3"),
         ("[0, 5]", "[0, 8]", "units 0 to 7"),
         ("[0, 5]", "[]", "must keep some"),
         ('"width"', '"size"', "needs a `width`"),

@@ -8,8 +8,10 @@ import unitprune
 from tests import zoo
 from unitprune.backend import litert
 from unitprune.backend.macs import counter
-from unitprune.graph.groups import costs, discovery
+from unitprune.graph.groups import discovery
 from unitprune.inputs.examples import Chunk
+from unitprune.methods.allocation import cost_model
+from unitprune.methods.allocation.decisions import EDITS, Candidates
 from unitprune.methods.allocation.speed import SpeedBudget
 from unitprune.methods.evaluation import timing
 
@@ -47,7 +49,9 @@ def two_branches():
 def test_the_cut_is_just_fast_enough_and_comes_from_the_slow_layer(machine):
     model = two_branches()
 
-    result = unitprune.prune(model, zoo.batch(model, 400)[0], speedup=1.5, round_to=2)
+    result = unitprune.prune(
+        model, zoo.batch(model, 400)[0], speedup=1.5, round_to=2, edits="width"
+    )
 
     assert 1.5 <= seconds(model.weights) / seconds(result.model.weights) <= 1.5 * 1.05
     assert (
@@ -62,7 +66,7 @@ def test_an_unreachable_speedup_says_what_can_be_reached(machine):
     with pytest.raises(
         ValueError, match=f"the most is about {int(100 * most) / 100:g} in keras"
     ):
-        unitprune.prune(model, zoo.batch(model, 40)[0], speedup=99)
+        unitprune.prune(model, zoo.batch(model, 40)[0], speedup=99, edits="width")
     with pytest.raises(ValueError, match="more than 1"):
         unitprune.prune(model, zoo.batch(model, 40)[0], speedup=0.5)
 
@@ -82,22 +86,38 @@ def test_every_kind_of_layer_can_be_timed(name, monkeypatch):
     )
     monkeypatch.setattr(timing, "take_turns", lambda times, *_: np.array([times]))
     structure, _ = discovery.open_model(zoo.MODELS[name](), None)
-    free = [g for g in structure.groups if g.maskable]
+    candidates = Candidates.find(structure, EDITS, ())
     sample = Chunk([zoo.batch(structure.model)[0]], None)
     budget = SpeedBudget(
-        structure, free, timing.Runtime("keras", 3), sample, 3, structure
+        structure, candidates, timing.Runtime("keras", 3), sample, 3, structure
     )
-    full = np.array([group.width for group in free])
-    narrowest = np.array([widths[0] for widths in budget.widths])
-    work = costs.by_width(structure, free, "macs")
+    time, work = (
+        budget.problem(),
+        cost_model.counted(structure, budget.decisions, "macs"),
+    )
+    whole = [decision.sizes[-1] for decision in budget.decisions]
 
-    for index in range(len(free)):
-        narrower = np.where(np.arange(len(free)) == index, narrowest, full)
-        saved = 7 * 3 * (work(full) - work(narrower))
-        change = budget.cost.change(full, index, narrower[index] - full[index])
-        assert budget.cost(full) - budget.cost(narrower) == pytest.approx(saved, 0.1)
+    for index, decision in enumerate(budget.decisions):
+        smaller = [*whole[:index], decision.sizes[0], *whole[index + 1 :]]
+        saved = 7 * 3 * (work(whole) - work(smaller))
+        change = time.cost_changes(time.unchanged(), index)[0]
         assert -change == pytest.approx(saved, 0.1)
-    assert (narrowest < full).any()
+    assert any(len(decision.sizes) > 1 for decision in budget.decisions)
+
+
+def test_blocks_alone_can_meet_a_speedup(machine):
+    inputs = keras.Input((4,))
+    x = keras.layers.Dense(8)(inputs)
+    for _ in range(4):
+        x = x + keras.layers.Dense(8, "tanh")(x)
+    model = zoo.head(inputs, x)
+
+    result = unitprune.prune(
+        model, zoo.batch(model, 200)[0], speedup=1.2, edits="depth"
+    )
+
+    assert seconds(model.weights) / seconds(result.model.weights) >= 1.2
+    assert len(result.plan.dropped) == 2  # 612 weights and calls, less 64 for each.
 
 
 @pytest.mark.parametrize(("name", "error"), [("litert", 1e-4), ("litert_int8", 0.2)])

@@ -1,5 +1,3 @@
-import itertools
-
 import keras
 import numpy as np
 import pytest
@@ -9,10 +7,8 @@ from keras import layers
 from tests import zoo
 from unitprune import pruner
 from unitprune.graph.execution.cursor import Cursor
-from unitprune.graph.groups import costs, discovery
-from unitprune.graph.groups.costs import WidthCost
+from unitprune.graph.groups import discovery
 from unitprune.inputs import sampling
-from unitprune.methods.allocation import allocator
 from unitprune.methods.repair import ridge
 from unitprune.methods.scoring import obs, registry
 from unitprune.methods.statistics.activations import Collector
@@ -145,40 +141,6 @@ def test_solve_nears_the_optimum_of_what_a_relu_lets_through():
 
     best = scipy.optimize.minimize(loss, start).fun
     assert loss(np.r_[weights[:, 0], bias]) < 1.2 * best < 0.5 * loss(start)
-
-
-@pytest.mark.parametrize("name", zoo.MODELS)
-@pytest.mark.parametrize("measure", ["macs", "params"])
-def test_cost_by_width_equals_the_count(name, measure):
-    structure, _ = discovery.open_model(zoo.MODELS[name](), None)
-    free = [group for group in structure.groups if group.maskable][:2]
-    widths, keep = np.array([2, 3][: len(free)]), structure.keep_all()
-    for group, width in zip(free, widths, strict=True):
-        keep[group.ids][width:] = False
-
-    cost = costs.by_width(structure, free, measure)
-
-    assert cost(widths) == pytest.approx(getattr(costs, measure)(structure, keep))
-    after = cost(widths + np.eye(len(free))[0])
-    assert cost.change(widths, 0, 1) == pytest.approx(after - cost(widths))
-
-
-def test_allocation_is_close_to_brute_force():
-    cost = WidthCost(
-        10, np.array([5.0, 1, 2]), np.array([[0, 0.5, 0], [0.5, 0, 1], [0, 1, 0]])
-    )
-    widths = [np.arange(1, 13)] * 3
-    errors = [scale * (12 - widths[0]) ** 2 for scale in (1, 4, 0.5)]
-
-    def error(chosen):
-        return sum(each[width - 1] for each, width in zip(errors, chosen, strict=True))
-
-    chosen = allocator.Allocator(cost, widths, errors)(300)
-
-    fitting = [w for w in map(np.array, itertools.product(*widths)) if cost(w) <= 300]
-    assert 294 <= cost(chosen) <= 300 and error(chosen) <= 1.15 * min(
-        map(error, fitting)
-    )
 
 
 def test_the_sample_is_uniform_seeded_and_keeps_its_labels():

@@ -9,6 +9,10 @@ import unitprune
 from tests import zoo
 from unitprune import pruner
 from unitprune.graph.execution.network import Network
+from unitprune.graph.groups import discovery
+from unitprune.methods.scoring import registry, scorers
+from unitprune.methods.statistics.activations import Collector
+from unitprune.methods.statistics.cache import Statistics
 
 
 def linear_loss(gradient, output):
@@ -244,3 +248,43 @@ def test_bad_scorers(scorer, message):
 
     with pytest.raises(ValueError, match=message):
         pruner.UnitPruner(model, zoo.batch(model), scorer).prune_layer("a", 0.5)
+
+
+BUILT_IN = [
+    name for name, x in registry.SCORERS.items() if x.__module__ == scorers.__name__
+]
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_contract_of_every_scorer(name):
+    """Scores follow their units, ignore the batching, and leave the model as it is."""
+    norm = keras.layers.BatchNormalization()
+    model = zoo.randomized(
+        zoo.chain(
+            (4,),
+            keras.layers.Dense(6, name="a"),
+            norm,
+            keras.layers.ReLU(),
+            keras.layers.Dense(3),
+        )
+    )
+    (x, y), weights = zoo.batch(model, 60), model.get_weights()
+
+    def scores(data):
+        structure, examples = discovery.open_model(model, data)
+        group = structure.by_name["a"]
+        statistics = Statistics(Collector(structure, examples), [group], 0)
+        return registry.score(registry.find_scorer(name), statistics, group)
+
+    whole, batched = scores((x, y)), scores([(x[:7], y[:7]), (x[7:], y[7:])])
+    np.testing.assert_equal(model.get_weights(), weights)
+    order = np.array([3, 0, 5, 1, 4, 2])
+    *own, kernel, bias = weights
+    model.set_weights([*(each[..., order] for each in own), kernel[order], bias])
+    shuffled = scores((x, y))
+
+    assert len(BUILT_IN) == 13 and len(np.unique(whole)) > 3
+    np.testing.assert_allclose(batched, whole, rtol=1e-4)
+    np.testing.assert_allclose(
+        shuffled, whole if name == "rand" else whole[order], 1e-3
+    )

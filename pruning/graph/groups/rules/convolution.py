@@ -78,7 +78,8 @@ def _ungrouped(flow: Flow, kernel: Kernel, groups: int) -> Kernel:
     """A grouped kernel as a full one, with zeros between different groups."""
     *window, size, outputs = kernel.shape
     own = np.arange(groups)[:, None, None] == np.arange(outputs) // (outputs // groups)
-    mask, shape = own.astype(kernel.dtype), (*window, groups * size, outputs)
+    mask = keras.ops.convert_to_tensor(own, kernel.dtype)
+    shape = (*window, groups * size, outputs)
     return flow.view(
         kernel,
         shape,

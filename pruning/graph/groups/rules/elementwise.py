@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from unitprune.backend.tensors import to_numpy
 from unitprune.graph.groups.flow import Arguments, Flow, Ids, Live
 from unitprune.graph.groups.rules.registry import layers, ops, rule
 
@@ -74,7 +75,7 @@ def cut_constant(value: Any, axis: int, ids: Ids, live: Live) -> Any:
 def constant_setting(flow: Flow, field: str, value: Any, axis: int, ids: Ids) -> None:
     """States that a config field is a list that may have an entry for each unit."""
     flow.setting(
-        field, lambda live: cut_constant(np.asarray(value), axis, ids, live).tolist()
+        field, lambda live: cut_constant(to_numpy(value), axis, ids, live).tolist()
     )
 
 

@@ -139,7 +139,10 @@ def _bias(cell: Any, flow: Flow, row: int) -> Kernel | None:
         return cell.bias
     one_hot = np.eye(2, dtype=cell.bias.dtype)[row, :, None]
     return flow.view(
-        cell.bias, cell.bias.shape[1:], lambda x: x[row], lambda x: x * one_hot
+        cell.bias,
+        cell.bias.shape[1:],
+        lambda x: x[row],
+        lambda x: keras.ops.multiply(x, one_hot),
     )
 
 
