@@ -13,6 +13,7 @@ import resource
 import time
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import keras
 import numpy as np
@@ -21,9 +22,14 @@ import tensorflow as tf
 import unitprune
 from benchmarks import oneshot_models
 from benchmarks.oneshot_models import Case, score
+from unitprune.graph.surgery import planning
+from unitprune.methods.allocation.budget import Budget
+from unitprune.methods.allocation.decisions import Candidates
 from unitprune.methods.evaluation import timing
+from unitprune.oneshot.job import Job
 
 _BATCH = 32
+_RESULT = Job.result
 
 
 def timed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, float]:
@@ -37,7 +43,7 @@ def speedup(case: Case, small: keras.Model) -> float:
     x = tf.constant(case.calibration[:_BATCH])
     functions = [tf.function(model) for model in (case.model, small)]
     runners = [lambda run=function: run(x).numpy() for function in functions]
-    return timing.Ratio.of(timing.take_turns(runners, 6, 2)[1:]).median
+    return timing.Ratio.of(timing.take_turns(runners, 4, 3)[1:]).median
 
 
 class Rows:
@@ -59,25 +65,54 @@ class Rows:
             flush=True,
         )
 
-    def prune(self, **options: Any) -> unitprune.Result | None:
-        """One call of `prune()`, which may be unable to reach its budget."""
+    def prune(self, **options: Any) -> unitprune.Result:
+        """One call of `prune()`."""
         case = self._case
-        try:
+        with mock.patch.object(Job, "result", autospec=True) as spy:
+            spy.side_effect = self._remember
             result, seconds = timed(
                 unitprune.prune, case.model, case.calibration, verbose=False, **options
             )
+        self._print_model(str(options), result.model, result.plan, seconds)
+        return result
+
+    def _remember(self, job: Job, *args: Any) -> unitprune.Result:
+        self._job = job
+        return _RESULT(job, *args)
+
+    def alone(self, edit: str, share: float) -> None:
+        """One kind of edit. To save time, it uses the last call's analysis."""
+        try:
+            rebuilt, seconds = timed(self._cut_with_only, edit, share)
         except ValueError as error:
-            print(f"{self._name} {options}: {error}", flush=True)
-            return None
-        plan, report = result.plan, result.report
+            return print(f"{self._name} {edit} alone: {error}", flush=True)
+        plan = planning.plan_of_rebuilt(rebuilt)
+        self._print_model(f"{edit} alone", rebuilt.model, plan, seconds)
+
+    def _cut_with_only(self, edit: str, share: float) -> Any:
+        job = self._job
+        structure, found = job._structure, job._candidates
+        only = Candidates(
+            found.groups if edit == "width" else [],
+            found.layers if edit == "rank" else [],
+            found.blocks if edit == "depth" else [],
+        )
+        return job._make(job._chooser(Budget(structure, only, "macs", None))(share))
+
+    def _print_model(
+        self, title: str, model: keras.Model, plan: unitprune.Plan, seconds: float
+    ) -> None:
+        case = self._case
+        before, after = (
+            unitprune.analyze(each, case.images[:1]).macs
+            for each in (case.model, model)
+        )
         self._print(
-            f"{options}: {score(case, result.model):.1f}; MACs "
-            f"{report.after.macs / report.before.macs:.3f}, speed-up "
-            f"{speedup(case, result.model):.2f}; {len(plan.keep)} narrowed, "
+            f"{title}: {score(case, model):.1f}; MACs {after / before:.3f}, speed-up "
+            f"{speedup(case, model):.2f}; {len(plan.keep)} narrowed, "
             f"{len(plan.ranks)} split, {len(plan.dropped)} dropped",
             seconds,
         )
-        return result
 
     def finetune(self, result: unitprune.Result) -> None:
         """`finetune()` on the same unlabelled images."""
@@ -128,14 +163,12 @@ def main() -> None:
     for budget in budgets:
         for seed in args.seeds:
             result = rows.prune(**budget, seed=seed)
-            if (
-                args.finetune
-                and result
-                and (budget, seed) == (budgets[0], args.seeds[0])
-            ):
+            if (budget, seed) != (budgets[0], args.seeds[0]):
+                continue
+            for edit in args.alone:
+                rows.alone(edit, budget["keep_macs"])
+            if args.finetune:
                 rows.finetune(result)
-    for edit in args.alone:
-        rows.prune(**budgets[0], edits=edit)
     for share in args.peer:
         rows.peer(share)
     if args.tradeoff:

@@ -106,6 +106,22 @@ def _macs(net: Mirror, example: Any) -> int:
     return sum(counts)
 
 
+# A model's gradients serve all its settings and budgets.
+_SCORED: dict[tuple[int, str], tuple[Structure, Mirror]] = {}
+
+
+def _scored(model: Any, images: np.ndarray, criterion: str) -> tuple[Structure, Mirror]:
+    """The model in PyTorch, with the gradients that Taylor scores need."""
+    structure, _ = discovery.open_model(model, images[:1])
+    full = Mirror(structure)
+    np.testing.assert_allclose(predict(full, images[:2]), model(images[:2]), atol=1e-2)
+    if criterion == "taylor":
+        for x in torch.from_numpy(images).split(_BATCH // 2):
+            logits = full(x)
+            functional.cross_entropy(logits, logits.argmax(1)).backward()
+    return structure, full
+
+
 def prune(
     model: Any, images: np.ndarray, share: float, setting: tuple[str, str, bool]
 ) -> tuple[Mirror, float]:
@@ -115,13 +131,10 @@ def prune(
         The network, and the share of the MACs that it has.
     """
     criterion, ranking, residual = setting
-    structure, _ = discovery.open_model(model, images[:1])
-    full, example = Mirror(structure), torch.from_numpy(images[:1])
-    np.testing.assert_allclose(predict(full, images[:2]), model(images[:2]), atol=1e-2)
-    if criterion == "taylor":
-        for x in torch.from_numpy(images).split(_BATCH // 2):
-            logits = full(x)
-            functional.cross_entropy(logits, logits.argmax(1)).backward()
+    if (id(model), criterion) not in _SCORED:
+        _SCORED[id(model), criterion] = _scored(model, images, criterion)
+    structure, full = _SCORED[id(model), criterion]
+    example = torch.from_numpy(images[:1])
     spared = [
         g
         for g in structure.groups

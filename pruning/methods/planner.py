@@ -34,7 +34,7 @@ _FEWEST_PROBES, _PROBE_OUTPUT_BYTES = 8, 48 * 2**20
 _CHOOSING_EXAMPLES, _CHOOSING_MACS = 384, 4e11
 # Each edit is measured alone, with a local repair. The refit of all layers then makes
 # up for more of some kinds than of others. A lower weight favours a kind.
-EDIT_WEIGHTS = {"width": 2.0, "rank": 1.0, "depth": 0.5}
+_EDIT_WEIGHTS = {"width": 1.0, "rank": 0.5, "depth": 1.0}
 
 
 class Planner:
@@ -145,7 +145,7 @@ class Planner:
     def _errors_of(self, scorer: Scorer, decision: Decision) -> np.ndarray:
         errors = self._errors(scorer)[decision.subject]
         sizes = np.minimum(decision.sizes, len(errors) - 1).astype(int)
-        return EDIT_WEIGHTS[decision.edit] * errors[sizes]
+        return _EDIT_WEIGHTS[decision.edit] * errors[sizes]
 
     def _find_curves(self, scorer: Scorer) -> dict[Group, Curve]:
         groups, curves = self._candidates.groups, {}

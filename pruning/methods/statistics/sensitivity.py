@@ -9,6 +9,7 @@ import numpy as np
 
 from unitprune.backend.tensors import Tensor, as_array
 from unitprune.graph.execution.nodes import Node
+from unitprune.graph.groups import costs
 from unitprune.graph.groups.structure import Structure
 from unitprune.inputs.examples import Examples
 from unitprune.methods.statistics import gradients
@@ -21,7 +22,8 @@ from unitprune.methods.task import weighting
 from unitprune.methods.task.outputs import Output, differentiable
 from unitprune.utils import blas
 
-_GRADIENT_EXAMPLES = 128
+# The backward pass gets this many examples, or fewer if they would pass the MACs.
+_GRADIENT_EXAMPLES, _FEWEST_EXAMPLES, _GRADIENT_MACS = 128, 32, 6e11
 _GRADIENT_ROWS = 8192
 # The least weight of the diagonal in a second moment. More is steadier, and blunter.
 _LEAST_SHRINKAGE = 0.2
@@ -44,7 +46,9 @@ def sensitivities(
     network, rng = structure.network, np.random.default_rng(0)
     # Small models can afford more examples, and with one row each they need them.
     tape = network.chunk_size(gradients=True)
-    most = min(examples.size(), max(_GRADIENT_EXAMPLES, 4 * tape))
+    affordable = _GRADIENT_MACS / (costs.macs(structure, structure.keep_all()) or 1)
+    usual = int(np.clip(affordable, _FEWEST_EXAMPLES, _GRADIENT_EXAMPLES))
+    most = min(examples.size(), max(usual, 4 * tape))
     nodes, designs = list(known), {n: x.folded.design for n, x in known.items()}
     rows, seen = collections.defaultdict[Node, list[np.ndarray]](list), 0
     for chunk in examples.chunks(min(tape, most), "gradients"):
