@@ -3,7 +3,7 @@ VENV ?= .venv
 # Another supported Keras: make test VENV=.venv-3.15 PIN='keras==3.15.*'
 PIN ?= keras
 EXTRAS ?= dev
-# The PyTorch that `make test-extras` installs, and runs the zoo on.
+# The PyTorch that tests/extras runs the zoo on.
 TORCH ?= torch==2.13.0
 LOWEST ?= .venv-lowest
 BIN := $(VENV)/bin
@@ -13,7 +13,7 @@ BIN := $(VENV)/bin
 FILES := $(shell find pruning data models gin_configs -name '*.py' -o -name '*.gin' | sort)
 INSTALLED := $(VENV)/installed-$(firstword $(shell echo $(FILES) | cksum))
 
-.PHONY: install demo lint test test-extras test-lowest install-lowest format
+.PHONY: install demo docs lint test test-extras test-lowest install-lowest format
 
 install: $(INSTALLED)
 
@@ -25,6 +25,9 @@ $(INSTALLED): setup.py
 
 demo: install
 	$(BIN)/unitprune demo
+
+docs: install
+	$(BIN)/python docs/make_api.py
 
 lint: install
 	$(BIN)/ruff check .
@@ -45,7 +48,7 @@ test-extras:
 install-lowest:
 	$(PYTHON) -m venv --clear $(LOWEST)
 	grep -oE '[A-Za-z0-9_-]+>=[0-9.]+' setup.py | sed 's/>=/==/' > $(LOWEST)/bounds.txt
-	$(MAKE) install VENV=$(LOWEST) EXTRAS=dev,hub,rl,cub200 PIP_FLAGS='-c $(LOWEST)/bounds.txt'
+	$(MAKE) install VENV=$(LOWEST) EXTRAS=dev,hub,rl,cub200 PIP_FLAGS='-c $(LOWEST)/bounds.txt $(TORCH)'
 
 test-lowest: install-lowest
 	$(MAKE) test VENV=$(LOWEST)

@@ -68,10 +68,13 @@ setuptools.setup(
         "rl": ["stable-baselines3>=2.5"],
         "dev": [
             *EXPORT,
+            "black>=26.1",  # griffe2md wraps long signatures with it.
             "build>=1.2.1",
+            "griffe2md==1.5.1",  # Another version may lay docs/api.md out otherwise.
             "hypothesis>=6.140",
             "import-linter>=2.18",
             "jax>=0.10.2",
+            "markdown-it-py>=4.0",
             "mypy>=2.5",
             "pandas>=2.2.2",
             "pytest>=9.0",

@@ -1,6 +1,6 @@
 """Unit (structured) pruning for Keras 3.
 
-Names load on first use, so importing the package does not start TensorFlow.
+Names load on first use, so importing the package does not start Keras.
 """
 
 from typing import TYPE_CHECKING
