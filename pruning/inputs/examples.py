@@ -133,10 +133,10 @@ class Examples:
         """Likewise, for a caller that stops by itself."""
         return map(self.cast, _rebatch(self.batches(), size))
 
-    def keras_batches(self, title: str) -> Iterator[Chunk]:
-        """All examples, in the batches that `Model.evaluate` makes of them."""
+    def keras_batches(self, title: str, size: int | None) -> Iterator[Chunk]:
+        """All examples, in the batches that `Model.evaluate` makes for this `size`."""
         if self.is_one_batch:
-            return self.chunks(_KERAS_BATCH_SIZE, title)
+            return self.chunks(size or _KERAS_BATCH_SIZE, title)
         return self._counted(self._finite_batches(), title)
 
     def _counted(self, chunks: Iterable[Chunk], title: str | None) -> Iterator[Chunk]:
@@ -230,9 +230,7 @@ class Examples:
             x, labels, weights = keras.utils.unpack_x_y_sample_weight(batch)
         by_column = hasattr(x, "columns") and set(self._names) <= set(x.columns)
         if isinstance(x, Mapping) or by_column:
-            if missing := [name for name in self._names if name not in x]:
-                raise ValueError(f"The data has no {missing}; it has {list(x)}.")
-            arrays = [x[name] for name in self._names]
+            arrays = self._by_name(x)
         elif several or (isinstance(x, list | tuple) and hasattr(x[0], "shape")):
             arrays = keras.tree.flatten(x)
         else:
@@ -257,6 +255,16 @@ class Examples:
                 "have one row for each example."
             )
         return chunk
+
+    def _by_name(self, x: Any) -> list[Any]:
+        """The values for each input, from a dict or a data frame."""
+        missing = [name for name in self._names if name not in x or x[name] is None]
+        if missing:
+            raise ValueError(
+                f"The data has no {missing}; it has {list(x)}. Give values for every "
+                "input, optional ones too: the result must hold for all of them."
+            )
+        return [x[name] for name in self._names]
 
 
 class _Replay:

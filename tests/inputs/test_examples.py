@@ -83,3 +83,12 @@ def test_cached_examples_are_read_once_if_they_fit(most_bytes, passes):
         np.testing.assert_equal(next(cached.chunks(9)).inputs[0], x)
 
     assert source.read == passes
+
+
+@pytest.mark.parametrize("data", [{"a": X}, {"a": X, "b": None}])
+def test_an_optional_input_needs_values_too(data):
+    inputs = {name: keras.Input((2,), name=name, optional=name == "b") for name in "ab"}
+    model = keras.Model(inputs, inputs["a"] + inputs["b"])
+
+    with pytest.raises(ValueError, match=r"has no \['b'\].*optional ones too"):
+        Examples(model, data).first(1)

@@ -5,7 +5,9 @@ from its stored state, and hands each batch's state to the next. The last batch 
 filled with repeats, whose results are dropped.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -16,6 +18,31 @@ from unitprune.backend import isolation, sequence_masks, sublayers
 from unitprune.backend.tensors import Tensor
 
 Function = Callable[[Sequence[Tensor]], list[Tensor]]
+
+# Within `carrying`, the value of each state variable, by its `id`.
+_CARRIED = contextvars.ContextVar[dict[int, Tensor] | None]("carried", default=None)
+
+
+@contextlib.contextmanager
+def carrying(
+    states: Sequence[keras.Variable], values: Sequence[Tensor]
+) -> Iterator[dict[int, Tensor]]:
+    """Within it, stateful layers start from these values in place of their own.
+
+    Yields:
+        The values by their variables' `id`, which each layer replaces as it ends.
+    """
+    carried = dict(zip(map(id, states), values, strict=True))
+    token = _CARRIED.set(carried)
+    try:
+        yield carried
+    finally:
+        _CARRIED.reset(token)
+
+
+def is_carrying() -> bool:
+    """Whether any state is handed from one call to the next."""
+    return bool(_CARRIED.get())
 
 
 def of_states(model: keras.Layer) -> int | None:
@@ -64,7 +91,8 @@ def in_batches(op: Any, call: Function, rows: Sequence[int]) -> Function:
             pairs = zip([*weights, *states], [*values, *carried], strict=True)
             with isolation.isolated(op.name, pairs) as scope:
                 outputs = _separate_masks(call(_attach_masks(*one)))
-            return list(map(scope.get_current_value, states)), outputs
+            reached = list(map(scope.get_current_value, states))
+            return reached, (reached, outputs)
 
         xs, masks = batch
         count = keras.ops.shape(xs[0])[0]
@@ -73,9 +101,9 @@ def in_batches(op: Any, call: Function, rows: Sequence[int]) -> Function:
             [_split(x, batches, size) for x, size in zip(xs, rows, strict=True)],
             {i: _split(mask, batches, rows[i]) for i, mask in masks.items()},
         )
-        return keras.tree.map_structure(
-            lambda y: _join(y, count * y.shape[1] // rows[0]),
-            backend.scan(step, start, split),
+        by_batch, outputs = backend.scan(step, start, split)
+        return [state[-1] for state in by_batch], keras.tree.map_structure(
+            lambda y: _join(y, count * y.shape[1] // rows[0]), outputs
         )
 
     compiled = backend.compiled(run_all, [])
@@ -86,7 +114,11 @@ def in_batches(op: Any, call: Function, rows: Sequence[int]) -> Function:
             [keras.ops.convert_to_tensor(v.value, v.dtype) for v in variables]
             for variables in (weights, states)
         )
-        return _attach_masks(*compiled(_separate_masks(inputs), values, start))
+        carried = _CARRIED.get() or {}
+        start = [carried.get(id(v), x) for v, x in zip(states, start, strict=True)]
+        end, outputs = compiled(_separate_masks(inputs), values, start)
+        carried.update(zip(map(id, states), end, strict=True))
+        return _attach_masks(*outputs)
 
     return run
 

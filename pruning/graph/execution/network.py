@@ -151,9 +151,12 @@ class Network:
     def _names(self) -> names.Names[Node]:
         """The first call of each layer, by its path."""
         first_calls: dict[tuple[str, int], Node] = {}
-        sides = {tensor for node in self.nodes for tensor in node.sides}
+        hidden_states = {tensor for node in self.nodes for tensor in node.hidden_states}
         for node in self.nodes:
-            if isinstance(node.layer, keras.Layer) and node.outputs[0] not in sides:
+            if (
+                isinstance(node.layer, keras.Layer)
+                and node.outputs[0] not in hidden_states
+            ):
                 key = node.path, id(node.layer)
                 # Of a layer's pieces, the last has its output.
                 if first_calls.setdefault(key, node).op is not node.op:

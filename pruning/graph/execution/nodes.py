@@ -72,7 +72,7 @@ class Node:
         scope: Names of the nested models that it came from, outermost first.
         arguments: The call's `(args, kwargs)`, with a `Ref` for each tensor.
         outputs: The tensors that it makes.
-        sides: Tensors that show what goes on inside it, for statistics.
+        hidden_states: For a recurrent layer, the tensors of its states at each step.
         host: If it stands for a product deep inside a call, that call.
         fixed_rows: If it may take only one batch size, each input's length at that.
     """
@@ -81,7 +81,7 @@ class Node:
     scope: tuple[str, ...]
     arguments: Arguments
     outputs: tuple[int, ...]
-    sides: tuple[int, ...] = ()
+    hidden_states: tuple[int, ...] = ()
     host: "Node | None" = None
     fixed_rows: tuple[int, ...] = ()
 
@@ -129,7 +129,9 @@ class Node:
 
         The layer is left as it was, and any noise is the same in each call.
         """
-        if self.fixed_rows and inputs[0].shape[0] != self.fixed_rows[0]:
+        if self.fixed_rows and (
+            inputs[0].shape[0] != self.fixed_rows[0] or fixed_batch.is_carrying()
+        ):
             return self._in_batches(inputs)
         if not self._needs_isolation:
             return self._call(inputs, as_it_is)

@@ -10,7 +10,6 @@ from unitprune.inputs.examples import Examples
 # The largest difference allowed, as a share of a tensor's largest value.
 # Keras computes parts of a float64 model, such as layer norm, in float32.
 LIMITS = {"float64": 2e-4, "float32": 2e-4, "float16": 3e-2, "bfloat16": 1e-1}
-PROBE_SIZE = 2
 
 
 def of(network: Network) -> float:

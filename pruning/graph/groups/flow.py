@@ -85,7 +85,7 @@ class Flow(Call):
 
     def emit_state(self, axis: int, ids: Ids, direction: int = 0) -> None:
         """States which units lie along an axis of a recurrent layer's states."""
-        self._place(self._node.sides[direction], axis, ids)
+        self._place(self._node.hidden_states[direction], axis, ids)
 
     def _place(self, tensor: int, axis: int, ids: Ids) -> None:
         rank = len(self._network.specs[tensor].shape)
@@ -281,7 +281,7 @@ class Flow(Call):
             **details: Further fields of `Linear`, such as `product` and `fit`.
         """
         node = self._node
-        tensor = node.inputs[index] if state is None else node.sides[state]
+        tensor = node.inputs[index] if state is None else node.hidden_states[state]
         if positions is None:
             positions = self._network.specs[tensor].shape[:-1]
         linear = _linear(kernel, bias, inputs, outputs, positions, details)

@@ -278,7 +278,11 @@ class Recorder:
         return opened
 
     def _node(
-        self, op: Any, path: Path, arguments: Arguments, sides: tuple[int, ...] = ()
+        self,
+        op: Any,
+        path: Path,
+        arguments: Arguments,
+        hidden_states: tuple[int, ...] = (),
     ) -> tuple[Node, Any]:
         def outputs(known: list[keras.KerasTensor]) -> Any:
             args, kwargs = fill(arguments, (known[t] for t in refs(arguments)))
@@ -292,7 +296,7 @@ class Recorder:
             open_specs = open_specs if vocabularies.has_open_length(op) else specs
         result = keras.tree.map_structure(self._add, specs, open_specs)
         rows = self._fixed_rows(op, arguments, refs(result))
-        node = Node(op, path, arguments, refs(result), sides, fixed_rows=rows)
+        node = Node(op, path, arguments, refs(result), hidden_states, fixed_rows=rows)
         self._ranks[node] = tuple(self._rank)
         return node, result
 

@@ -117,7 +117,7 @@ class _Timer:
             for index, decision in enumerate(self._decisions)
             if decision.edit == "rank"
         }
-        unread = {tensor for node in network.nodes for tensor in node.sides}
+        unread = {tensor for node in network.nodes for tensor in node.hidden_states}
         for node in network.nodes:
             if node in taken or node.outputs[0] in unread:
                 continue

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from unitprune import backend
-from unitprune.backend.tensors import Tensor
+from unitprune.backend import sublayers
+from unitprune.backend.tensors import Tensor, to_numpy
+from unitprune.graph.execution import fixed_batch
 from unitprune.graph.execution.network import Network
 from unitprune.inputs.examples import Chunk, Examples
 from unitprune.methods.evaluation import metrics
@@ -40,17 +42,21 @@ class Evaluator:
             *loss_and_accuracy(task),
             metrics.TopFive(task, task.order[0]),
         ]
+        self._layer_states = sublayers.states(network.model)
         self._step = backend.compiled(self._measure, network.model.variables)
 
     def __call__(self, examples: Examples) -> list[float]:
         """The value of each metric."""
         for metric in self._metrics:
             metric.reset()
+        # As in `Model.evaluate`, a stateful layer's state runs through all batches.
+        carried = list(map(to_numpy, self._layer_states))
         for chunk in self._chunks(examples):
             given = list(self._runner(chunk.inputs)) if self._runner else []
-            measured = self._step(
+            measured, carried = self._step(
                 (chunk.inputs, self._task.targets(chunk), given),
                 [metric.state for metric in self._metrics],
+                carried,
             )
             for metric, each in zip(self._metrics, measured, strict=True):
                 metric.record(each)
@@ -59,19 +65,24 @@ class Evaluator:
 
     def _chunks(self, examples: Examples) -> Iterator[Chunk]:
         if any(metric.depends_on_batches for metric in self._metrics):
-            return examples.keras_batches("evaluating")
+            return examples.keras_batches("evaluating", self._network.fixed_batch)
         own = examples.own_chunks(self._network.chunk_size(), "evaluating")
         return (chunk for _, chunk in own)
 
-    def _measure(self, batch: Any, states: Any) -> list[list[Tensor]]:
+    def _measure(
+        self, batch: Any, states: Any, carried: list[Tensor]
+    ) -> tuple[list[list[Tensor]], list[Tensor]]:
+        """What a chunk adds to each metric, and the layers' states after it."""
         (inputs, targets, given), network = batch, self._network
-        values = network.predict(inputs)
+        with fixed_batch.carrying(self._layer_states, carried) as reached:
+            values = network.predict(inputs)
         if given:
             values = list(map(network.remask, network.outputs, given, values))
-        return [
+        measured = [
             list(metric.measure(state, Batch(values, targets)))
             for metric, state in zip(self._metrics, states, strict=True)
         ]
+        return measured, [reached[id(state)] for state in self._layer_states]
 
 
 def loss_and_accuracy(task: Task) -> list[Metric]:

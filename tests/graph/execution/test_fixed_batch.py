@@ -7,7 +7,11 @@ import unitprune
 from tests import zoo
 from tests.graph.test_model_cases import zero
 from unitprune.backend import sublayers
+from unitprune.graph.groups import discovery
 from unitprune.graph.tracing import tracer
+from unitprune.inputs.examples import Examples
+from unitprune.methods.evaluation import evaluator, metrics
+from unitprune.methods.task.description import describe
 
 X = np.random.default_rng(0).normal(size=(48, 3, 2)).astype("float32")
 
@@ -121,3 +125,23 @@ def test_prune_refits_a_stateful_model_and_leaves_its_states():
     assert np.std(in_turn(result.model, X[:12]) - expected) < 0.1 * expected.std()
     with pytest.raises(ValueError, match="takes only batches of 1"):
         unitprune.prune(model, X, keep_units=0.5, batch_size=32)
+
+
+@pytest.mark.parametrize("depends_on_batches", [False, True])
+def test_the_evaluator_carries_states_through_all_the_data(depends_on_batches):
+    # It adds up its inputs, so it never forgets. The last chunk is a single batch.
+    summing = layers.SimpleRNN(1, None, stateful=True, recurrent_initializer="ones")
+    model = keras.Sequential([keras.Input((1, 1), batch_size=64), summing])
+    model.compile(loss="mse")
+    x = np.ones((512 + 64, 1, 1), "float32")
+    examples = Examples(model, (x, np.zeros((len(x), 1))))
+    structure, _ = discovery.open_model(model, examples)
+    task = describe(structure, examples)
+    loss = metrics.OutputLoss(task, 0)
+    loss.depends_on_batches = depends_on_batches
+
+    (found,) = evaluator.Evaluator(structure.network, task, [loss])(examples)
+
+    sums = np.arange(1, 10) * summing.cell.kernel.numpy().item()
+    assert found == pytest.approx(np.square(sums).mean(), 1e-5)
+    assert not states(model).any()

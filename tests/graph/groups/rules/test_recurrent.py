@@ -47,7 +47,7 @@ def test_a_decoder_is_measured_from_the_state_that_it_is_given():
     structure, _ = discovery.open_model(model, None)
     network, x = structure.network, zoo.batch(model)[0]
 
-    (found,) = network.run(network.feed([x]), network.find("decoder").sides)
+    (found,) = network.run(network.feed([x]), network.find("decoder").hidden_states)
 
     first = model.get_layer("encoder")(x[:, :2])[1]
     second = model.get_layer("decoder")(x[:, 2:3], initial_state=first)
