@@ -9,7 +9,7 @@ import numpy as np
 from unitprune.amc.config import AmcConfig
 from unitprune.graph.groups import costs
 from unitprune.graph.groups.structure import Group, Keep, Structure
-from unitprune.graph.surgery import planning, rebuild
+from unitprune.graph.surgery import copying, planning
 from unitprune.graph.surgery.plan import Plan
 from unitprune.inputs import sampling
 from unitprune.inputs.examples import Examples
@@ -153,7 +153,7 @@ class MaskedModel:
         """The weights that the shrunk model would have now."""
         structure, keep = self.structure, masks.current(self.structure)
         return [
-            rebuild.narrowed(structure, keep, w, keras.ops.convert_to_numpy(w))
+            copying.narrowed(structure, keep, w, keras.ops.convert_to_numpy(w))
             for w in structure.model.weights
         ]
 

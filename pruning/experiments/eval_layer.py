@@ -24,7 +24,7 @@ from unitprune.graph.groups.structure import Group
 from unitprune.methods.scoring import registry, selection
 from unitprune.methods.scoring.layer_choice import Layers, choose_layers
 from unitprune.methods.statistics.cache import Statistics
-from unitprune.methods.sweeps import CutSeries, Trials
+from unitprune.methods.sweeps import CutEvaluator, CutSeries
 from unitprune.reports import sweep_table
 from unitprune.reports.sweep_table import Curve, Sweep
 from unitprune.utils import checks, files, progress
@@ -206,9 +206,9 @@ class _Sweeper:
             )
             for same in by_scorer
         ]
-        trials = Trials(setup.structure, [group], setup.collector.task)
+        evaluator = CutEvaluator(setup.structure, [group], setup.collector.task)
         subsets = [setup.examples[name] for name in _EVALUATED]
-        results = trials.evaluate(self._statistics, subsets, series, bar.advance)
+        results = evaluator.evaluate(self._statistics, subsets, series, bar.advance)
         for same, figures in zip(by_scorer, results, strict=True):
             for index, job in enumerate(same):
                 points = [

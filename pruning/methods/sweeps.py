@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -39,12 +40,16 @@ class CutSeries(NamedTuple):
 class _Cut(NamedTuple):
     """One cut with the repairs that leave kernels alone, as compiled arguments.
 
-    `totals` has, for each entry of `shifts`, views [sets, 2] of the results that it
-    gives. It is empty if another series's cut gives them all.
+    Attributes:
+        dropped: For each first consumer, the inputs that go since the last cut.
+        kept_inputs: For each later consumer, True for the inputs that stay.
+        shifts: For each repair, the shift of each consumer's bias.
+        totals: For each repair, views [sets, 2] of the results that it gives. It is
+            empty if another series's cut gives them all.
     """
 
     dropped: Any
-    lives: list[Tensor]
+    kept_inputs: list[Tensor]
     shifts: list[list[Tensor]]
     totals: list[list[np.ndarray]]
 
@@ -57,7 +62,7 @@ class _Refitted(NamedTuple):
     totals: np.ndarray
 
 
-class Trials:
+class CutEvaluator:
     """Evaluates cuts of some groups.
 
     For each chunk of examples, what comes before the groups' consumers runs once.
@@ -107,26 +112,22 @@ class Trials:
         )
         at_once = max(1, _KERNEL_BYTES // int(size))
         count = sum(len(x.cuts) * len(_kernel_columns(x)) for x in all_series)
-        passes = max(1, -(-count // at_once))
+        passes = max(1, math.ceil(count / at_once))
         for number in range(passes):
             refitted = list(itertools.islice(refits, at_once))
+            unrefitted = [] if number else prepared
             for index, examples in enumerate(sets):
-                # Even chunks: a short last one would cost as many calls as a full one.
-                chunks = max(
-                    1, round(examples.size() / self._structure.network.chunk_size())
-                )
-                for chunk in examples.chunks(-(-examples.size() // chunks)):
+                for chunk in examples.chunks(self._even_chunk_size(examples)):
                     labels = _tensors(self._task.targets(chunk))
-                    self._add(
-                        index,
-                        chunk.inputs,
-                        labels,
-                        [] if number else prepared,
-                        refitted,
-                    )
+                    self._add(index, chunk.inputs, labels, unrefitted, refitted)
                     on_examples(chunk.size / passes)
         sizes = np.reshape([examples.size() for examples in sets], (-1, 1, 1, 1))
         return [require_finite(total / sizes) for total in totals]
+
+    def _even_chunk_size(self, examples: Examples) -> int:
+        """A short last chunk would cost as many calls as a full one, so none is."""
+        chunks = max(1, round(examples.size() / self._structure.network.chunk_size()))
+        return math.ceil(examples.size() / chunks)
 
     def _add(
         self,
@@ -146,7 +147,9 @@ class Trials:
                     products = self._drop((cached, products), cut.dropped)
                 if not cut.totals:
                     continue
-                found = self._finish((cached, products, labels), cut.lives, cut.shifts)
+                found = self._finish(
+                    (cached, products, labels), cut.kept_inputs, cut.shifts
+                )
                 for views, each in zip(cut.totals, found, strict=True):
                     for total in views:
                         total[index] += np.asarray(each)
@@ -165,11 +168,8 @@ class Trials:
         columns = [
             i for i in range(len(series.repairs)) if i not in _kernel_columns(series)
         ]
-        cuts, before, ids = (
-            np.array(series.cuts),
-            statistics.keep,
-            self._structure.input_ids,
-        )
+        cuts, before = np.array(series.cuts), statistics.keep
+        ids = self._structure.input_ids
         steps = np.concatenate([before[None], cuts[:-1]]) & ~cuts
         dropped = [_places(steps[:, ids(node)]) for node in self._first]
         means: dict[Node, np.ndarray] = {}
@@ -212,28 +212,20 @@ class Trials:
                 kernels, shifts = repairs.compute(
                     series.repairs[column], statistics, keep
                 )
-                yield _Refitted(
-                    _tensors(
-                        [
-                            kernels.get(n, linear(n).kernel.value)
-                            for n in self._consumers
-                        ]
-                    ),
-                    self._shifts(shifts),
-                    total[:, index, column],
-                )
+                values = [
+                    kernels.get(n, linear(n).kernel.value) for n in self._consumers
+                ]
+                results = total[:, index, column]
+                yield _Refitted(_tensors(values), self._shifts(shifts), results)
 
     def _shifts(self, known: Any) -> list[Tensor]:
         """A shift for every consumer: zero where none is known."""
-        kernels = {
-            node: self._structure.linear(node).kernel for node in self._consumers
-        }
-        return _tensors(
-            [
-                np.asarray(known.get(n, np.zeros(k.shape[-1])), k.dtype)
-                for n, k in kernels.items()
-            ]
-        )
+        shifts = []
+        for node in self._consumers:
+            kernel = self._structure.linear(node).kernel
+            shift = known.get(node, np.zeros(kernel.shape[-1]))
+            shifts.append(np.asarray(shift, kernel.dtype))
+        return _tensors(shifts)
 
     def _run_start(self, inputs: list[Tensor]) -> Any:
         """The unchanging tensors, and the first consumers' products."""
@@ -246,7 +238,8 @@ class Trials:
 
     def _run_drop(self, batch: Any, dropped: Any) -> list[Tensor]:
         """Takes from each product what the input channels in `dropped` gave."""
-        (known, products), results = batch, []
+        known, products = batch
+        results = []
         for node, product, places in zip(self._first, products, dropped, strict=True):
             linear, safe = self._structure.linear(node), keras.ops.maximum(places, 0)
             rows = keras.ops.take(linear.kernel.value, safe, axis=-2)
@@ -255,12 +248,13 @@ class Trials:
             results.append(product - linear.apply(x, rows))
         return results
 
-    def _run_finish(self, batch: Any, lives: Any, shifts: Any) -> list[Tensor]:
+    def _run_finish(self, batch: Any, kept_inputs: Any, shifts: Any) -> list[Tensor]:
         """For each repair, the sums of loss and accuracy."""
-        structure, (known, products, labels), kernels = self._structure, batch, {}
-        for node, live in zip(self._later, lives, strict=True):
+        known, products, labels = batch
+        structure, kernels = self._structure, {}
+        for node, kept in zip(self._later, kept_inputs, strict=True):
             kernel = structure.linear(node).kernel
-            kernels[node] = kernel.value * keras.ops.cast(live, kernel.dtype)[:, None]
+            kernels[node] = kernel.value * keras.ops.cast(kept, kernel.dtype)[:, None]
         # Pooling first serves all repairs, and leaves less to add and to rectify.
         chains = [patterns.rectified_pooling(structure, node) for node in self._first]
         products = [

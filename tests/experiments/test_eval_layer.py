@@ -10,7 +10,7 @@ import pytest
 from tests import stand_ins, zoo
 from unitprune import data, pruner
 from unitprune.experiments import eval_layer
-from unitprune.methods.sweeps import Trials
+from unitprune.methods.sweeps import CutEvaluator
 from unitprune.models import model_load
 from unitprune.reports import sweep_table
 
@@ -75,7 +75,11 @@ def test_done_curves_are_skipped_mended_and_never_unpickled(
     folder = shutil.copytree(swept, tmp_path / "sweep")
     (folder / PICKLE).write_bytes(b"cut short")
     (folder / "sweep.csv").unlink()
-    for owner, name in ((Trials, "evaluate"), (pickle, "load"), (pickle, "loads")):
+    for owner, name in (
+        (CutEvaluator, "evaluate"),
+        (pickle, "load"),
+        (pickle, "loads"),
+    ):
         monkeypatch.delattr(owner, name)
 
     sweep(digits_run, folder, data={"chunk_size": 7})

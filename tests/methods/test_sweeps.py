@@ -11,7 +11,7 @@ from unitprune.methods.evaluation.evaluator import Evaluator
 from unitprune.methods.scoring import selection
 from unitprune.methods.statistics.activations import Collector
 from unitprune.methods.statistics.cache import Statistics
-from unitprune.methods.sweeps import CutSeries, Trials
+from unitprune.methods.sweeps import CutEvaluator, CutSeries
 
 
 def figures(model, x, y):
@@ -52,7 +52,7 @@ def test_a_trial_equals_pruning_a_fresh_copy(name, together, monkeypatch):
             for c, k in zip(cuts, (0, 1, 3), strict=True)
         ]
 
-    runner = Trials(structure, chosen, collector.task)
+    runner = CutEvaluator(structure, chosen, collector.task)
     ((found,),) = runner.evaluate(
         statistics, [examples], [CutSeries(cuts, ["none", "mean"])]
     )
@@ -84,7 +84,7 @@ def test_a_refit_trial_equals_refitting_a_fresh_copy(name, monkeypatch):
         selection.without_lowest(structure.keep_all(), group, scores, k) for k in (0, 2)
     ]
 
-    ((found,),) = Trials(structure, [group], collector.task).evaluate(
+    ((found,),) = CutEvaluator(structure, [group], collector.task).evaluate(
         Statistics(collector, [group], 0),
         [examples],
         [CutSeries(cuts, ["refit", "none"])],

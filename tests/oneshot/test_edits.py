@@ -10,6 +10,7 @@ from keras import layers
 import unitprune
 from tests import tasks, zoo
 from unitprune import Plan, exporting
+from unitprune.methods.allocation.problem import ALLOCATIONS
 
 pytestmark = pytest.mark.usefixtures("brief_timings")
 
@@ -164,3 +165,19 @@ def test_tradeoff_stays_within_reach():
 
     shares = [row["keep_macs"] for row in found.rows]
     assert len(shares) == 5 and 0.3 < min(shares) < 0.4 < max(shares) < 1
+
+
+def test_a_layer_that_is_cut_below_its_rank_stays_whole(monkeypatch):
+    def narrow_and_split(problem):
+        chosen = {("full", "width"): 0, ("thin", "rank"): -2}
+        return [
+            chosen.get((x.name, x.edit), -1) % len(x.sizes) for x in problem.decisions
+        ]
+
+    monkeypatch.setitem(ALLOCATIONS, "narrow_and_split", narrow_and_split)
+    result = unitprune.prune(
+        MODEL, X, keep_macs=0.9, allocation="narrow_and_split", round_to=4
+    )
+
+    assert result.model.get_layer("thin").kernel.shape == (4, 80)
+    assert not result.plan.ranks

@@ -8,7 +8,7 @@ from unitprune.methods.repair.registry import repair_name
 from unitprune.methods.scoring import registry, selection
 from unitprune.methods.scoring.layer_choice import Layers, choose_layers
 from unitprune.methods.statistics.cache import Statistics
-from unitprune.methods.sweeps import CutSeries, Trials
+from unitprune.methods.sweeps import CutEvaluator, CutSeries
 from unitprune.utils import checks
 
 Methods = Sequence[tuple[str | registry.Scorer, bool | str]]
@@ -43,7 +43,9 @@ class Probe:
         self._methods = read_methods("probe_methods", methods)
         groups = choose_layers(setup.structure, layers).values()
         self._groups = list(dict.fromkeys(groups))
-        self._trials = Trials(setup.structure, self._groups, setup.collector.task)
+        self._evaluator = CutEvaluator(
+            setup.structure, self._groups, setup.collector.task
+        )
 
     def __call__(self) -> dict[str, float]:
         """The penalties, by their tags. The model is not changed."""
@@ -57,7 +59,7 @@ class Probe:
                 keep = selection.without_lowest(keep, group, scores, total)
             series.append(CutSeries([statistics.keep, keep], repairs))
         sets = [self._setup.examples[name] for name in ("subset_val2", "subset_test")]
-        results = self._trials.evaluate(statistics, sets, series)
+        results = self._evaluator.evaluate(statistics, sets, series)
         penalties = {}
         for (scorer, repairs), figures in zip(
             self._methods.items(), results, strict=True

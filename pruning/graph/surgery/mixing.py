@@ -46,5 +46,5 @@ def call_on_kept(
     if (units := structure.units.get(tensor)) is None:
         return kept
     # Removed units repeat a neighbour. No consumer reads them.
-    spread = np.maximum(np.cumsum(keep[units.ids]) - 1, 0)
-    return network.remask(tensor, keras.ops.take(kept, spread, units.axis), xs[0])
+    nearest_kept = np.maximum(np.cumsum(keep[units.ids]) - 1, 0)
+    return network.remask(tensor, keras.ops.take(kept, nearest_kept, units.axis), xs[0])

@@ -77,14 +77,14 @@ def _placed(plan: Plan, key: str, listed: Sequence[Any]) -> Any:
 
 
 def _ranks_of(structure: Structure, plan: Plan, keep: Keep) -> dict[Node, int]:
-    able = splits.splittable(structure) if plan.ranks else []
-    by_name = {structure.network.name(node.host or node): node for node in able}
+    allowed = splits.splittable(structure) if plan.ranks else []
+    by_name = {structure.network.name(node.host or node): node for node in allowed}
     found = {}
     for name, rank in plan.ranks.items():
         node = _placed(plan, _SPLIT + name, _products(structure)) or by_name.get(name)
-        if node not in able:
+        if node not in allowed:
             raise ValueError(checks.unknown("layer that can be split", name, by_name))
-        most = min(side.sum() for side in splits.Split(structure, node).kept(keep))
+        most = splits.Split(structure, node).highest_rank(keep)
         if rank > most:
             raise ValueError(f"The rank of {name!r} can be at most {most}, got {rank}.")
         found[node] = rank
@@ -92,10 +92,10 @@ def _ranks_of(structure: Structure, plan: Plan, keep: Keep) -> dict[Node, int]:
 
 
 def _blocks_of(structure: Structure, plan: Plan) -> list[Block]:
-    able = blocks.find_blocks(structure) if plan.dropped else []
-    by_name, found = {block.name: block for block in able}, []
+    allowed = blocks.find_blocks(structure) if plan.dropped else []
+    by_name, found = {block.name: block for block in allowed}, []
     for name in plan.dropped:
-        if not (block := _placed(plan, _BLOCK + name, able) or by_name.get(name)):
+        if not (block := _placed(plan, _BLOCK + name, allowed) or by_name.get(name)):
             raise ValueError(checks.unknown("residual block", name, by_name))
         found.append(block)
     return found

@@ -1,18 +1,15 @@
-"""Builds a narrower copy of a model from stock layers, scope by scope."""
+"""Builds an edited copy of a model from stock layers, scope by scope."""
 
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import keras
-import numpy as np
 
 from unitprune import backend
 from unitprune.backend import keras_internals, sublayers
-from unitprune.backend.tensors import to_numpy
-from unitprune.graph.execution import vocabularies
 from unitprune.graph.execution.nodes import (
     Arguments,
     Node,
@@ -23,12 +20,13 @@ from unitprune.graph.execution.nodes import (
     refs,
 )
 from unitprune.graph.groups import blocks
-from unitprune.graph.groups.structure import Keep, Structure
+from unitprune.graph.groups.structure import Structure
+from unitprune.graph.surgery import copying
 from unitprune.graph.surgery.edits import Edits
 from unitprune.graph.surgery.rebuilt import Rebuilt
 from unitprune.graph.surgery.splits import Factors, Split
 
-_LIVE_SETTINGS = ("activation", "_initializer", "_regularizer", "_constraint")
+_HALF_PRECISION = ("float16", "bfloat16")
 _TRAINING_METHODS = ("train_step", "test_step", "compute_loss")
 
 
@@ -37,6 +35,7 @@ def rebuild(
     edits: Edits | None = None,
     at_inference: bool = False,
     factors: Mapping[Node, Factors] | None = None,
+    in_float32: bool = False,
 ) -> Rebuilt:
     """A copy with the edits, if any. It is not checked: see `shrink`.
 
@@ -45,19 +44,20 @@ def rebuild(
         edits: What changes.
         at_inference: Whether calls that were fixed to `training=True` lose that.
         factors: The weights of the split products. By default, a plain SVD's.
+        in_float32: Whether layers that compute in 16 bits get float32.
     """
-    _report_losses(structure)
+    _warn_of_lost_training_code(structure)
     edits = edits or Edits(structure.keep_all())
     if factors is None:
         factors = {
             node: Split(structure, node).plain_factors(edits.keep, rank)
             for node, rank in edits.ranks.items()
         }
-    builder = _Builder(structure, edits, at_inference)
+    builder = _Builder(structure, edits, at_inference, in_float32)
     with backend.scope(structure.model):
         model = builder.model(structure.network.root)
     # Setting a model's flag sets its layers' too, so go from the outside in.
-    for old, new in (*builder.copies.values(), *builder.firsts.values()):
+    for old, new in (*builder.copies.values(), *builder.first_layers.values()):
         if isinstance(new, keras.Layer) and new.trainable != old.trainable:
             new.trainable = old.trainable
     variables = builder.copy_weights(factors)
@@ -65,7 +65,7 @@ def rebuild(
     return Rebuilt(structure, edits, model, operations, variables, factors)
 
 
-def _report_losses(structure: Structure) -> None:
+def _warn_of_lost_training_code(structure: Structure) -> None:
     model = structure.model
     own = [
         name
@@ -80,17 +80,6 @@ def _report_losses(structure: Structure) -> None:
         )
 
 
-def narrowed(
-    structure: Structure, keep: Keep, variable: keras.Variable, value: np.ndarray
-) -> np.ndarray:
-    """The part of a variable's value that belongs to the units in `keep`."""
-    declared = structure.weights.get(id(variable))
-    for axis, ids in enumerate(declared.axes if declared else ()):
-        if ids is not None and not keep[ids].all():
-            value = np.compress(keep[ids], value, axis)
-    return value
-
-
 def edited_calls(structure: Structure, edits: Edits, step: Any) -> list[Any]:
     """One `Node` or `Whole` on its own, with edited layers that are not yet built."""
     builder = _Builder(structure, edits)
@@ -102,11 +91,18 @@ def edited_calls(structure: Structure, edits: Edits, step: Any) -> list[Any]:
 
 
 class _Builder:
+    """Calls a copy of each step on symbolic tensors. Its arguments are `rebuild`'s."""
+
     def __init__(
-        self, structure: Structure, edits: Edits, at_inference: bool = False
+        self,
+        structure: Structure,
+        edits: Edits,
+        at_inference: bool = False,
+        in_float32: bool = False,
     ) -> None:
         self._structure, self._keep = structure, edits.keep
         self._at_inference = at_inference
+        self._widened_dtypes = _HALF_PRECISION if in_float32 else ()
         self._live = edits.keep[structure.renamed].__getitem__
         self._biased = {
             id(n.layer): structure.linear(n).with_bias or {} for n in edits.added_biases
@@ -121,7 +117,7 @@ class _Builder:
             self._used = blocks.used_tensors(structure.network, self._bypassed)
             self._unused = blocks.used_tensors(structure.network, {}) - self._used
         # Each split layer with the first of its two. Its copy is the second.
-        self.firsts: dict[int, tuple[keras.Layer, keras.Layer]] = {}
+        self.first_layers: dict[int, tuple[keras.Layer, keras.Layer]] = {}
         # Each original with its copy: models come before what they hold.
         self.copies: dict[int, tuple[Any, Any]] = {}
         self._layers: list[tuple[keras.Layer, keras.Layer]] = []
@@ -153,9 +149,8 @@ class _Builder:
         values = dict(inputs)
         for step in scope.steps:
             outputs = refs(step.result) if isinstance(step, Scope) else step.outputs
-            if self._unused.intersection(outputs) and not self._used.intersection(
-                outputs
-            ):
+            is_dropped = self._unused & set(outputs) and not self._used & set(outputs)
+            if is_dropped:
                 continue
             made = keras.tree.flatten(self._call(step, values))
             values.update(zip(outputs, made, strict=True))
@@ -218,9 +213,13 @@ class _Builder:
         units = self._structure.units.get(tensor)
         if units is not None and shape[units.axis] is not None:
             shape[units.axis] = int(self._keep[units.ids].sum())
+        dtype = declared.output.dtype
+        # The model's own inputs keep the dtype that its callers pass.
+        is_nested = scope is not self._structure.network.root
+        is_widened = is_nested and dtype in self._widened_dtypes
         return keras.Input(
             batch_shape=shape,
-            dtype=declared.output.dtype,
+            dtype="float32" if is_widened else dtype,
             sparse=declared.sparse,
             ragged=declared.ragged,
             optional=declared.optional,
@@ -229,7 +228,7 @@ class _Builder:
 
     def ops(self, step: Step) -> list[Any]:
         """The new layer or operation of a step, or the two layers of a split."""
-        new, first = self.op(step), self.firsts.get(id(_original(step)))
+        new, first = self.op(step), self.first_layers.get(id(_original(step)))
         return [first[1], new] if first else [new]
 
     def op(self, step: Step) -> Any:
@@ -239,27 +238,35 @@ class _Builder:
         if id(old) in self.copies:
             return self.copies[id(old)][1]
         self.copies[id(old)] = old, None
+        changes = self._dtype_changes(old)
         if isinstance(step, Whole) and isinstance(old, keras.layers.TimeDistributed):
+            dtype = changes.get("dtype", old.dtype_policy)
             inner = self.op(step.steps[1])
-            new = keras.layers.TimeDistributed(
-                inner, name=old.name, dtype=old.dtype_policy
-            )
+            new = keras.layers.TimeDistributed(inner, name=old.name, dtype=dtype)
         else:
-            nodes = step.steps if isinstance(step, Whole) else [step]
-            facts = [
-                self._structure.facts[node] for node in nodes if isinstance(node, Node)
-            ]
-            changes = {
-                k: value(self._live) for x in facts for k, value in x.settings.items()
-            }
+            changes.update(self._width_changes(step))
             changes.update(self._biased.get(id(old), {}))
             if id(old) in self._splits:
                 changes = self._add_first_layer(old, changes)
-            new = _copy(old, changes)
+            new = copying.copy_op(old, changes)
             if new is not old and isinstance(old, keras.Layer):
                 self._layers.append((old, new))
         self.copies[id(old)] = old, new
         return new
+
+    def _dtype_changes(self, old: Any) -> dict[str, Any]:
+        is_widened = getattr(old, "compute_dtype", None) in self._widened_dtypes
+        return {"dtype": "float32"} if is_widened else {}
+
+    def _width_changes(self, step: Node | Whole) -> dict[str, Any]:
+        """The settings that the rules of a step's nodes give for the kept units."""
+        nodes = step.steps if isinstance(step, Whole) else [step]
+        return {
+            name: setting(self._live)
+            for node in nodes
+            if isinstance(node, Node)
+            for name, setting in self._structure.facts[node].settings.items()
+        }
 
     def _add_first_layer(
         self, old: keras.Layer, changes: dict[str, Any]
@@ -268,20 +275,12 @@ class _Builder:
         node, rank = self._splits[id(old)]
         config = {**old.get_config(), **changes}
         first, second = Split(self._structure, node).settings(config, rank)
-        layer = _copy(old, {**changes, **first})
+        layer = copying.copy_op(old, {**changes, **first})
         taken = {each.op.name for each in self._structure.network.nodes}
         names = (f"{old.name}_rank{number or ''}" for number in itertools.count())
         layer.name = next(name for name in names if name not in taken)
-        self.firsts[id(old)] = old, layer
+        self.first_layers[id(old)] = old, layer
         return {**changes, **second}
-
-    def _fill_split(self, old: keras.Layer, factors: Mapping[Node, Factors]) -> None:
-        node, _ = self._splits[id(old)]
-        layers = self.firsts[id(old)][1], self.copies[id(old)][1]
-        kernels = Split(self._structure, node).kernels(factors[node], self._keep)
-        for layer, kernel in zip(layers, kernels, strict=True):
-            layer.kernel.assign(kernel.reshape(layer.kernel.shape))
-            layer.kernel.trainable = old.kernel.trainable
 
     def copy_weights(
         self, factors: Mapping[Node, Factors]
@@ -293,109 +292,26 @@ class _Builder:
         """
         made: dict[int, keras.Variable] = {}
         for old, new in self._layers:
-            _enable_lora(old, new)
-            if is_split := id(old) in self._splits:
+            pairs = copying.paired_weights(old, new, bool(self._biased.get(id(old))))
+            if id(old) in self._splits:
                 self._fill_split(old, factors)
-            for source, target in self._pairs(old, new):
-                if is_split and source is old.kernel:
-                    continue
-                value = to_numpy(source.value)
-                value = narrowed(self._structure, self._keep, source, value)
-                if value.shape != tuple(target.shape):
-                    raise ValueError(
-                        f"The narrow copy of {old.name!r} wants {source.name!r} in "
-                        f"shape {tuple(target.shape)}, but its rule gives "
-                        f"{value.shape}. The rule must declare every weight and width "
-                        "that has units."
-                    )
-                target.assign(value)
-                target.trainable = source.trainable
+                pairs = [pair for pair in pairs if pair[0] is not old.kernel]
+            for source, target in pairs:
+                copying.copy_variable(self._structure, self._keep, old, source, target)
                 if (first := made.setdefault(id(source), target)) is not target:
                     keras_internals.replace_variable(new, target, first)
-            for source, target in zip(*map(sublayers.states, (old, new)), strict=True):
-                target.assign(source)
-            for _, each in sublayers.walk(new):
-                if isinstance(each, keras.layers.Normalization) and each.built:
-                    each.finalize_state()
-            # These are the states of random generators, and of metrics.
-            others = (_non_weights(layer) for layer in (old, new))
-            made.update((id(a), b) for a, b in zip(*others, strict=False))
+            copying.copy_state(old, new)
+            made.update((id(a), b) for a, b in copying.paired_non_weights(old, new))
         return made
 
-    def _pairs(self, old: keras.Layer, new: keras.Layer) -> Iterator[tuple[Any, Any]]:
-        targets = new.weights
-        if self._biased.get(id(old)):
-            targets = [weight for weight in targets if weight.name != "bias"]
-            for bias in (weight for weight in new.weights if weight.name == "bias"):
-                bias.assign(keras.ops.zeros_like(bias))
-        if len(old.weights) != len(targets):
-            raise ValueError(
-                f"Cannot copy layer {old.name!r} ({type(old).__name__}): its config "
-                f"gives a layer with {len(targets)} weights, and it has "
-                f"{len(old.weights)}. Make its `get_config` complete, and create its "
-                "weights in `build`."
-            )
-        return zip(old.weights, targets, strict=True)
-
-
-def _enable_lora(old: keras.Layer, new: keras.Layer) -> None:
-    """Gives a copy the LoRA that an attention layer's config leaves out."""
-    copies = dict(sublayers.walk(new))
-    for path, layer in sublayers.walk(old):
-        copy = copies.get(path)
-        if copy is not None and getattr(layer, "lora_enabled", False):
-            if not copy.lora_enabled:
-                copy.enable_lora(layer.lora_rank, a_initializer="zeros")
-            copy.lora_alpha = layer.lora_alpha  # Keras 3.15's `build` resets it.
-
-
-def _non_weights(layer: keras.Layer) -> list[keras.Variable]:
-    weights = set(map(id, layer.weights))
-    return [variable for variable in layer.variables if id(variable) not in weights]
+    def _fill_split(self, old: keras.Layer, factors: Mapping[Node, Factors]) -> None:
+        node, _ = self._splits[id(old)]
+        layers = self.first_layers[id(old)][1], self.copies[id(old)][1]
+        kernels = Split(self._structure, node).kernels(factors[node], self._keep)
+        for layer, kernel in zip(layers, kernels, strict=True):
+            layer.kernel.assign(kernel.reshape(layer.kernel.shape))
+            layer.kernel.trainable = old.kernel.trainable
 
 
 def _original(step: Step) -> Any:
     return step.model if isinstance(step, Scope) else step.op
-
-
-def _copy(old: Any, changes: dict[str, Any]) -> Any:
-    """A new, unbuilt layer or operation like this one, with some settings changed."""
-    # A Lambda's config would hold its function as code, without its globals.
-    if isinstance(old, keras.layers.Lambda):
-        return old
-    kind: Any = sublayers.stock_class(old)
-    try:
-        new = kind.from_config({**_config(kind, old), **changes})
-        if isinstance(old, keras.Layer):
-            new.name = old.name  # A user's `get_config` may leave it out.
-            vocabularies.transfer(old, new)
-        return new
-    except (
-        AttributeError,
-        KeyError,
-        NotImplementedError,
-        TypeError,
-        ValueError,
-    ) as error:
-        if not changes and not getattr(old, "variables", None):
-            return old
-        if not changes:
-            return keras_internals.duplicate(old)
-        raise ValueError(
-            f"Cannot copy layer {old.name!r} ({type(old).__name__}) from its config. "
-            "Give it a `get_config` that its `from_config` accepts. "
-            f"({str(error).strip().splitlines()[0]})"
-        ) from error
-
-
-def _config(kind: Any, op: Any) -> dict[str, Any]:
-    config = kind.get_config(op)
-    if not sublayers.is_stock(kind):
-        return config
-    for key in [key for key in config if key.endswith(_LIVE_SETTINGS)]:
-        live = getattr(op, key, None)
-        if isinstance(live, keras.initializers.Constant) and np.ndim(live.value):
-            del config[key]  # It has the old shape, and the weights get copied.
-        elif live is not None and not isinstance(live, keras.Layer):
-            config[key] = live  # A user's own object need not be registered.
-    return config

@@ -54,11 +54,9 @@ class Rebuilt:
         tensors, found = dict(zip(old.inputs, new.inputs, strict=True)), {}
         bypassed = blocks.bypasses(self.edits.dropped)
         for node in old.nodes:
-            if (
-                node in bypassed
-                and (tensor := blocks.source(old, bypassed[node])) in tensors
-            ):
-                tensors[node.outputs[0]] = tensors[tensor]
+            shortcut = blocks.source(old, bypassed[node]) if node in bypassed else None
+            if shortcut in tensors:
+                tensors[node.outputs[0]] = tensors[shortcut]
             copy = self.operations.get(id(node.layer))
             if not (unpaired := calls.get((id(copy), type(node.op)))):
                 continue

@@ -1,4 +1,4 @@
-"""The exact cut: a narrower copy of a model, which checks itself."""
+"""The exact cut: an edited copy of a model, which checks itself."""
 
 from collections.abc import Mapping
 
@@ -37,10 +37,8 @@ def shrink(
     Raises:
         ShrinkError: The result could not be shown to match the original.
     """
-    network, rebuilt = (
-        structure.network,
-        rebuild.rebuild(structure, edits, factors=factors),
-    )
+    network = structure.network
+    rebuilt = rebuild.rebuild(structure, edits, factors=factors)
     probe = tolerance.probe(network, examples)
     try:
         verify.check(rebuilt, probe)

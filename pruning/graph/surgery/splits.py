@@ -4,6 +4,7 @@ A k x k convolution becomes a k x 1 convolution to `rank` channels and a 1 x k o
 as in Jaderberg et al. 2014 and Tai et al. 2016. A dense layer is the case k = 1.
 """
 
+import collections
 import math
 import re
 import string
@@ -41,10 +42,11 @@ def splittable(structure: Structure) -> list[Node]:
     """The products whose layers can be split, in the network's order."""
     network = structure.network
     wrapped = _wrapped(network.root)
-    users: dict[int, int] = {}
-    for node in network.nodes:
-        for variable in getattr(node.op, "weights", ()):
-            users[id(variable)] = users.get(id(variable), 0) + 1
+    users = collections.Counter(
+        id(weight)
+        for node in network.nodes
+        for weight in getattr(node.op, "weights", ())
+    )
     found = []
     for product in structure.every_node:
         node, linear = product.host or product, structure.facts[product].linear
@@ -55,12 +57,13 @@ def splittable(structure: Structure) -> list[Node]:
             linear.fit == "any"
             and not getattr(layer, "lora_enabled", False)
             and layer.kernel_constraint is None
-            and users.get(id(linear.kernel.variable)) == 1
+            and users[id(linear.kernel.variable)] == 1
         )
         has_sizes = None not in linear.places
         is_einsum = isinstance(layer, keras.layers.EinsumDense)
-        if is_plain and has_sizes and node not in wrapped:
-            found += [product] if not is_einsum or _einsum_terms(layer) else []
+        is_ordered = not is_einsum or _is_like_dense(layer)
+        if is_plain and has_sizes and is_ordered and node not in wrapped:
+            found.append(product)
     return found
 
 
@@ -72,12 +75,18 @@ def _wrapped(step: Step) -> set[Step]:
     return {*own, *(each for inner in step.steps for each in _wrapped(inner))}
 
 
-def _einsum_terms(layer: Any) -> tuple[str, str, str] | None:
-    """An equation's axes that are carried, summed and made, if they are in order."""
+def _einsum_terms(layer: Any) -> tuple[str, str, str]:
+    """An equation's axes that are carried through, summed over, and made."""
     source, kernel, result = re.split(",|->", layer.equation.replace(" ", ""))
     summed = "".join(axis for axis in kernel if axis not in result)
-    carried, made = source.removesuffix(summed), kernel.removeprefix(summed)
-    return (carried, summed, made) if summed and result == carried + made else None
+    return source.removesuffix(summed), summed, kernel.removeprefix(summed)
+
+
+def _is_like_dense(layer: Any) -> bool:
+    """Whether an einsum layer sums over its last axes, and appends the new ones."""
+    carried, summed, made = _einsum_terms(layer)
+    result = layer.equation.replace(" ", "").partition("->")[2]
+    return bool(summed) and result == carried + made
 
 
 class Split:
@@ -138,7 +147,8 @@ class Split:
         """The single kernel that computes what the two layers do."""
         shape = np.array(self._linear.kernel.shape)[self._order]
         product = (factors.first @ factors.second).reshape(shape)
-        return product.transpose(np.argsort(self._order))
+        kernel = product.transpose(np.argsort(self._order))
+        return kernel.astype(self._linear.kernel.dtype, copy=False)
 
     def kernels(self, factors: Factors, keep: Keep) -> tuple[np.ndarray, np.ndarray]:
         """The narrow layers' weights, each [its window, its inputs, its outputs]."""
@@ -160,6 +170,11 @@ class Split:
             np.tile(keep[self._linear.outputs], self.second_size),
         )
 
+    def highest_rank(self, keep: Keep) -> int:
+        """`full_rank`, if only the units in `keep` stay."""
+        rows, columns = self.kept(keep)
+        return int(min(rows.sum(), columns.sum()))
+
     def widened(self, factors: Factors, keep: Keep) -> Factors:
         """Factors of the kept part of `matrix`, with zeros for the rest."""
         (rows, columns), rank = self.kept(keep), len(factors.second)
@@ -171,6 +186,7 @@ class Split:
     def plain_factors(self, keep: Keep, rank: int) -> Factors:
         """The truncated SVD of the kept weights, which needs no data."""
         matrix = self.matrix(self._linear.kernel.numpy())[np.ix_(*self.kept(keep))]
+        matrix = matrix.astype(np.promote_types(matrix.dtype, np.float32))
         left, values, right = scipy.linalg.svd(matrix, full_matrices=False)
         roots = np.sqrt(values)
         factors = Factors(left * roots, roots[:, None] * right).truncated(rank)
@@ -188,10 +204,8 @@ class Split:
         second: dict[str, Any] = {}
         if isinstance(self.layer, keras.layers.Dense):
             first.update(units=rank, use_bias=False)
-        elif terms := isinstance(
-            self.layer, keras.layers.EinsumDense
-        ) and _einsum_terms(self.layer):
-            carried, summed, made = terms
+        elif isinstance(self.layer, keras.layers.EinsumDense):
+            carried, summed, made = terms = _einsum_terms(self.layer)
             axis = next(x for x in string.ascii_lowercase if x not in "".join(terms))
             shape = keras.tree.flatten(config["output_shape"])[: -len(made)]
             first.update(

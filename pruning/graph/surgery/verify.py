@@ -37,9 +37,9 @@ def check(rebuilt: Rebuilt, probe: Sequence[np.ndarray]) -> None:
         probe: A few examples for each input.
     """
     comparison = _Comparison(rebuilt)
-    silent = comparison.run(probe, shake=False)
+    silent = comparison.run(probe, with_noise=False)
     # Where dead units have silenced a consumer, a match says nothing about it.
-    if silent and comparison.run(probe, shake=True) == comparison.consumers:
+    if silent and comparison.run(probe, with_noise=True) == comparison.consumers:
         names = ", ".join(repr(node.path) for node in silent)
         raise ShrinkError(
             f"Cannot check the narrow model: the output of {names} is constant "
@@ -50,32 +50,32 @@ def check(rebuilt: Rebuilt, probe: Sequence[np.ndarray]) -> None:
 
 class _Comparison:
     def __init__(self, rebuilt: Rebuilt) -> None:
-        wide, keep = rebuilt.original, rebuilt.edits.keep
-        self._wide, self._narrow, self._keep = wide, rebuilt.structure, keep
+        original, keep = rebuilt.original, rebuilt.edits.keep
+        self._original, self._edited, self._keep = original, rebuilt.structure, keep
         self._copies = rebuilt.nodes
-        cut = wide.cut_groups(keep)
+        cut = original.cut_groups(keep)
         self._bypassed = blocks.bypasses(rebuilt.edits.dropped)
         self._kernels = {
-            node: keras.ops.convert_to_tensor(Split(wide, node).kernel(factors))
+            node: keras.ops.convert_to_tensor(Split(original, node).kernel(factors))
             for node, factors in rebuilt.factors.items()
         }
         # The factors have no rows for removed units, so a split reads none of those.
         self.consumers = [
             node
-            for node in wide.consumers_of(cut)
+            for node in original.consumers_of(cut)
             if node in self._copies and node not in self._kernels and not node.host
         ]
-        self._tolerance = tolerance.of(wide.network)
+        self._tolerance = tolerance.of(original.network)
         self._rng = np.random.default_rng(0)
 
-    def run(self, inputs: Sequence[np.ndarray], shake: bool) -> list[Node]:
+    def run(self, inputs: Sequence[np.ndarray], with_noise: bool) -> list[Node]:
         """Compares the models. Returns the consumers whose product was zero.
 
         Args:
             inputs: The probe.
-            shake: Whether consumers read noise in place of their real input.
+            with_noise: Whether consumers read noise in place of their real input.
         """
-        old, new = self._wide.network, self._narrow.network
+        old, new = self._original.network, self._edited.network
         values = new.feed(inputs)
         consumers, silent = set(self.consumers), []
 
@@ -87,7 +87,7 @@ class _Comparison:
             copy_xs = new.run(values, copy.inputs)
             if node in consumers:
                 xs[0], copy_xs[0] = self._consumer_inputs(
-                    node, xs[0], copy_xs[0], shake
+                    node, xs[0], copy_xs[0], with_noise
                 )
                 if not self._compare_products(node, xs[0], copy_xs[0]):
                     silent.append(node)
@@ -107,72 +107,72 @@ class _Comparison:
         """Whether a layer of the user's has noise that cannot be fixed, as NumPy's."""
         if not isinstance(node.op, keras.Layer) or not sublayers.runs_own_code(node.op):
             return False
-        if any(tensor in self._wide.units for tensor in node.outputs):
+        if any(tensor in self._original.units for tensor in node.outputs):
             return False
         pairs = zip(results, node(xs), strict=True)
         return any(tolerance.problem(*pair, self._tolerance) for pair in pairs)
 
     def _zeroed(self, tensor: int, x: Tensor) -> Tensor:
         zeroed = keras.ops.where(
-            mixing.kept_mask(self._wide, self._keep, tensor, x),
+            mixing.kept_mask(self._original, self._keep, tensor, x),
             x,
             keras.ops.zeros((), x.dtype),
         )
-        return self._wide.network.remask(tensor, zeroed, x)
+        return self._original.network.remask(tensor, zeroed, x)
 
     def _consumer_inputs(
-        self, node: Node, x: Tensor, copy: Tensor, shake: bool
+        self, node: Node, x: Tensor, copy: Tensor, with_noise: bool
     ) -> Pair:
-        tensor, remask = node.inputs[0], self._wide.network.remask
-        if shake:
+        tensor, remask = node.inputs[0], self._original.network.remask
+        if with_noise:
             x = remask(
                 tensor, keras.ops.cast(self._rng.normal(size=x.shape), x.dtype), x
             )
             copy = remask(
-                tensor, mixing.kept_part(self._wide, self._keep, tensor, x), copy
+                tensor, mixing.kept_part(self._original, self._keep, tensor, x), copy
             )
         return self._zeroed(tensor, x), copy
 
     def _compare_products(self, node: Node, x: Tensor, copy_x: Tensor) -> bool:
         """Compares before bias and activation, which could hide a difference."""
-        product = self._narrow.linear(self._copies[node]).apply(copy_x)
+        product = self._edited.linear(self._copies[node]).apply(copy_x)
         if (
-            self._wide.facts[node].activation != "linear"
-            or self._wide.linear(node).bias
+            self._original.facts[node].activation != "linear"
+            or self._original.linear(node).bias
         ):
             self._compare(
-                node, node.outputs[0], self._wide.linear(node).apply(x), product
+                node, node.outputs[0], self._original.linear(node).apply(x), product
             )
         return bool(np.any(to_numpy(product)))
 
     def _reference(self, node: Node, xs: list[Tensor]) -> list[Tensor]:
         """What the original layer gives, without the removed units."""
-        wide = self._wide
-        if wide.facts[node].mixes:
+        original = self._original
+        if original.facts[node].mixes:
             kernel = self._kernels.get(node)
-            return [mixing.call_on_kept(wide, self._keep, node, xs, kernel)]
-        blind = wide.read_blindly(node)
+            return [mixing.call_on_kept(original, self._keep, node, xs, kernel)]
+        blind = original.read_blindly(node)
         xs = [
             self._zeroed(t, x) if t in blind else x
             for t, x in zip(node.inputs, xs, strict=True)
         ]
         # What a product deep in the layer reads cannot be reached, but its rows can.
-        linears = {part: wide.linear(part) for part in wide.inner[node]}
+        linears = {part: original.linear(part) for part in original.inner[node]}
         kernels = {
             part: linear.kernel.numpy() * self._keep[linear.inputs][:, None]
             for part, linear in linears.items()
         }
-        return wide.call_with(node, xs, {**kernels, **self._kernels}, {})
+        return original.call_with(node, xs, {**kernels, **self._kernels}, {})
 
     def _compare(self, node: Node, tensor: int, full: Tensor, narrow: Tensor) -> Tensor:
         """Returns the reference's value, for the narrow model to go on from."""
-        network = self._wide.network
+        network = self._original.network
         if full is None or network.specs[tensor].dtype not in tolerance.LIMITS:
             return narrow
-        expected, units = to_numpy(full), self._wide.units.get(tensor)
+        expected, units = to_numpy(full), self._original.units.get(tensor)
         if units is not None:
             expected = expected.compress(self._keep[units.ids], units.axis)
-        exposed = self._wide.facts[node].linear or tensor in network.outputs
+        exposed = self._original.facts[node].linear or tensor in network.outputs
         if exposed and not np.isfinite(expected).all():
             raise ShrinkError(
                 f"Cannot check the narrow model: the original gives NaN or "

@@ -1,5 +1,6 @@
 """The two ways to make an edit with its repair: in a rebuilt copy, or by masks."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 
 import keras
@@ -9,7 +10,7 @@ from unitprune.backend import optimizer_slots
 from unitprune.backend.tensors import Tensor, to_numpy
 from unitprune.graph.execution.nodes import Node
 from unitprune.graph.groups.structure import Keep, Structure
-from unitprune.graph.surgery import rebuild, shrink
+from unitprune.graph.surgery import copying, shrink
 from unitprune.graph.surgery.edits import Edits
 from unitprune.graph.surgery.rebuilt import Rebuilt
 from unitprune.graph.surgery.splits import Factors, Split
@@ -39,6 +40,7 @@ def rebuild_and_repair(
         spectra: Those of whole layers that are known already.
     """
     structure, method, keep = statistics.structure, REPAIRS[repair_name], edits.keep
+    edits = _without_needless_splits(structure, edits)
     if method.refits_layers:
         repair = local_refit.prefit(statistics, edits)
     else:
@@ -55,10 +57,20 @@ def rebuild_and_repair(
     for variable, value in _new_values(structure, Repair(repair.kernels, shifts), keep):
         # A split layer's kernel has no copy, nor has any weight of a dropped block.
         if (copy := rebuilt.variables.get(id(variable))) is not None:
-            copy.assign(rebuild.narrowed(structure, keep, variable, value))
+            copy.assign(copying.narrowed(structure, keep, variable, value))
     if method.refits_layers:
         layerwise_refit.refit_model(rebuilt, sample, statistics.seed)
     return rebuilt
+
+
+def _without_needless_splits(structure: Structure, edits: Edits) -> Edits:
+    """Leaves whole a layer that is too narrow, after its cuts, to have its rank."""
+    ranks = {
+        node: rank
+        for node, rank in edits.ranks.items()
+        if rank <= Split(structure, node).highest_rank(edits.keep)
+    }
+    return dataclasses.replace(edits, ranks=ranks)
 
 
 def _factors(
@@ -69,9 +81,8 @@ def _factors(
     spectra: Mapping[Node, Spectrum],
 ) -> Factors:
     structure, keep = statistics.structure, edits.keep
-    if node in spectra and all(
-        side.all() for side in Split(structure, node).kept(keep)
-    ):
+    rows, columns = Split(structure, node).kept(keep)
+    if node in spectra and rows.all() and columns.all():
         return spectra[node].factors.truncated(edits.ranks[node])
     centred = biases.takes_shift(structure, node)
     found = low_rank.spectrum(statistics, node, kernel, keep, centred)
@@ -128,7 +139,9 @@ def _new_values(
         if id(view.variable) in structure.weights  # A dot product has no weights.
     }
     for node, shift in repair.shifts.items():
-        for variable, change in biases.deposits(structure, node, shift[None], keep):
+        for variable, change in biases.variable_changes(
+            structure, node, shift[None], keep
+        ):
             before = values.get(id(variable), to_numpy(variable.value))
             values[id(variable)] = before + change.astype(variable.dtype)
     return [(structure.weights[key].variable, value) for key, value in values.items()]

@@ -16,7 +16,9 @@ from unitprune.inputs.examples import Examples
 from unitprune.methods import masks
 
 
-def spread(structure: Structure, tensor: int, values: np.ndarray, axis: int) -> Tensor:
+def constant_tensor(
+    structure: Structure, tensor: int, values: np.ndarray, axis: int
+) -> Tensor:
     """A batch of tensors that hold `values` [batch, units] at every position."""
     spec = structure.network.specs[tensor]
     x = along(keras.ops.convert_to_tensor(values, spec.dtype), axis, len(spec.shape))
@@ -71,8 +73,10 @@ def takes_shift(structure: Structure, node: Node) -> bool:
 
 def lacking_bias(structure: Structure, groups: Iterable[Group]) -> list[Node]:
     """The groups' consumers that need a bias of their own to take a shift."""
-    able = (n for n in structure.consumers_of(groups) if structure.linear(n).with_bias)
-    return [node for node in able if not takes_shift(structure, node)]
+    can_gain_one = (
+        n for n in structure.consumers_of(groups) if structure.linear(n).with_bias
+    )
+    return [node for node in can_gain_one if not takes_shift(structure, node)]
 
 
 def require_biases(structure: Structure, groups: Iterable[Group]) -> None:
@@ -97,7 +101,7 @@ def with_biases(
     return copy, tuple(dict.fromkeys(map(structure.network.name, lacking)))
 
 
-def deposits(
+def variable_changes(
     structure: Structure, consumer: Node, shift: np.ndarray, keep: Keep
 ) -> Sequence[tuple[keras.Variable, np.ndarray]]:
     """The changes to variables that add `shift` [1, outputs] to a consumer."""
@@ -108,7 +112,7 @@ def deposits(
     if consumer.host:
         return []
     tensor = consumer.outputs[0]
-    moved = {tensor: spread(structure, tensor, shift, linear.axis)}
+    moved = {tensor: constant_tensor(structure, tensor, shift, linear.axis)}
     found = []
     for node in _route(structure, consumer) or ():
         xs = [moved[tensor] for tensor in node.inputs if tensor in moved]

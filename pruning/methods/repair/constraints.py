@@ -113,21 +113,22 @@ def _nearest(x: np.ndarray, free: np.ndarray, project: Projection) -> np.ndarray
         return allowed
     _, singular, axes = scipy.linalg.svd(x, full_matrices=False, check_finite=False)
     curvature = np.square(singular)[:, None]
-    unit = curvature.sum() / len(free) or 1.0
+    mean_curvature = curvature.sum() / len(free) or 1.0
 
     def error(weights: np.ndarray) -> float:
         gap = weights - free
         seen = (curvature * np.square(axes @ gap)).sum()
-        return float(seen + _RIDGE * unit * np.square(gap).sum())
+        return float(seen + _RIDGE * mean_curvature * np.square(gap).sum())
 
     least, multiplier = error(best), np.zeros_like(free)
-    for penalty in (unit * _PENALTIES).tolist():
-        pull, stiffness = (
-            penalty * (allowed - free) - multiplier,
-            penalty + _RIDGE * unit,
+    for penalty in (mean_curvature * _PENALTIES).tolist():
+        # The step solves (xᵀx + damping) (weights - free) = right_side, by x's SVD.
+        right_side = penalty * (allowed - free) - multiplier
+        damping = penalty + _RIDGE * mean_curvature
+        in_row_space = axes.T @ (
+            curvature / (curvature + damping) * (axes @ right_side)
         )
-        resisted = axes.T @ (curvature / (curvature + stiffness) * (axes @ pull))
-        weights = free + (pull - resisted) / stiffness
+        weights = free + (right_side - in_row_space) / damping
         allowed = project(weights + multiplier / penalty)
         multiplier += penalty * (weights - allowed)
         if (found := error(allowed)) < least:

@@ -1,4 +1,4 @@
-"""Turns the two sides of a dot product so that dropping units is a truncated SVD.
+"""Turns the two operands of a dot product so that dropping units is a truncated SVD.
 
 In matrix factorisation, `u @ v` is the same for `u @ A` and `v @ inv(A).T`. Training
 leaves `A` arbitrary, so every unit holds a share of every factor, and none can go. In
@@ -17,34 +17,37 @@ from unitprune.graph.execution.nodes import Node
 from unitprune.graph.groups.facts import Role
 from unitprune.graph.groups.structure import Group, Structure
 from unitprune.inputs.examples import Examples
+from unitprune.methods.statistics.covariance import require_finite
 
 # A share of the mean square. It bounds how far a direction that the sample lacks is
 # stretched, and with that the rounding errors.
 _RIDGE = 1e-4
 
 
-class Side(NamedTuple):
-    """One operand of a dot product, and the layer whose plain output it is."""
+class Operand(NamedTuple):
+    """One input of a dot product, and the layer whose plain output it is."""
 
     tensor: int
     producer: Node
 
 
-def dot_products(structure: Structure, groups: Sequence[Group]) -> list[list[Side]]:
-    """The two sides of each group that nothing but one dot product reads."""
+def dot_products(structure: Structure, groups: Sequence[Group]) -> list[list[Operand]]:
+    """The two operands of each group that nothing but one dot product reads."""
     found = []
     for group in groups:
         hosts = {consumer.host for consumer in structure.consumers[group]}
         host = hosts.pop() if len(hosts) == 1 else None
         if host is None or not group.maskable:
             continue
-        sides = [_side(structure, group, x) for x in _operands(structure, host)]
-        if len(sides) == 2 and None not in sides:
-            found.append([side for side in sides if side])
+        operands = [
+            _operand(structure, group, x) for x in _operand_tensors(structure, host)
+        ]
+        if len(operands) == 2 and None not in operands:
+            found.append([operand for operand in operands if operand])
     return found
 
 
-def _operands(structure: Structure, node: Node) -> Sequence[int]:
+def _operand_tensors(structure: Structure, node: Node) -> Sequence[int]:
     facts, network = structure.facts[node], structure.network
     if len(facts.sums) != 1:
         # A cosine changes with the basis.
@@ -54,7 +57,7 @@ def _operands(structure: Structure, node: Node) -> Sequence[int]:
     return maker.inputs if is_product else ()
 
 
-def _side(structure: Structure, group: Group, tensor: int) -> Side | None:
+def _operand(structure: Structure, group: Group, tensor: int) -> Operand | None:
     """None unless the tensor is linear in weights that nothing else uses."""
     network, current = structure.network, tensor
     ids = np.arange(group.start, group.start + group.width)
@@ -66,7 +69,7 @@ def _side(structure: Structure, group: Group, tensor: int) -> Side | None:
         if facts.made:
             is_linear = facts.activation in (None, "linear") and not facts.inner
             is_free = all(_is_free(structure, node, x) for x in facts.variables)
-            return Side(tensor, node) if is_linear and is_free else None
+            return Operand(tensor, node) if is_linear and is_free else None
         if facts.role is not Role.ROUTING or not _is_linear(structure, node):
             return None
         current = node.inputs[0]
@@ -96,20 +99,22 @@ def _is_free(structure: Structure, node: Node, variable: object) -> bool:
 
 def align(structure: Structure, groups: Sequence[Group], examples: Examples) -> None:
     """Changes the basis of these groups' dot products in place. The outputs stay."""
-    for sides in dot_products(structure, groups):
-        left, right = _moment_roots(structure, sides, examples)
+    for operands in dot_products(structure, groups):
+        left, right = _moment_roots(structure, operands, examples)
         left_axes, singular, right_axes = np.linalg.svd(left.T @ right)
-        for side, root, axes in zip(
-            sides, (left, right), (left_axes, right_axes.T), strict=True
+        for operand, root, axes in zip(
+            operands, (left, right), (left_axes, right_axes.T), strict=True
         ):
-            _transform(structure, side, np.linalg.solve(root.T, axes) * singular**0.5)
+            _transform(
+                structure, operand, np.linalg.solve(root.T, axes) * singular**0.5
+            )
 
 
 def _moment_roots(
-    structure: Structure, sides: Sequence[Side], examples: Examples
+    structure: Structure, operands: Sequence[Operand], examples: Examples
 ) -> list[np.ndarray]:
-    """For each side, the Cholesky factor of its second moment, [units, units]."""
-    network, tensors = structure.network, [side.tensor for side in sides]
+    """For each operand, the Cholesky factor of its second moment, [units, units]."""
+    network, tensors = structure.network, [operand.tensor for operand in operands]
     width = len(structure.units[tensors[0]].ids)
     sums, counts = np.zeros((2, width, width)), np.zeros(2)
     for chunk in examples.chunks(network.chunk_size()):
@@ -119,20 +124,17 @@ def _moment_roots(
             rows = rows.reshape(-1, width).astype(np.float64)
             sums[index] += rows.T @ rows
             counts[index] += len(rows)
-    if not np.isfinite(sums).all():
-        raise ValueError(
-            "The activations are not finite. Check the data and the weights."
-        )
+    require_finite(sums)
     return [
         np.linalg.cholesky(x + (_RIDGE * x.diagonal().mean() or 1) * np.eye(width))
         for x in sums / counts[:, None, None]
     ]
 
 
-def _transform(structure: Structure, side: Side, matrix: np.ndarray) -> None:
-    """Makes a side `side @ matrix`, in each weight axis that has its units."""
-    ids = structure.units[side.tensor].ids
-    for variable in structure.facts[side.producer].variables:
+def _transform(structure: Structure, operand: Operand, matrix: np.ndarray) -> None:
+    """Makes an operand `operand @ matrix`, in each weight axis that has its units."""
+    ids = structure.units[operand.tensor].ids
+    for variable in structure.facts[operand.producer].variables:
         for axis, own in enumerate(structure.weights[id(variable)].axes):
             if own is not None and np.array_equal(own, ids):
                 value = np.moveaxis(to_numpy(variable.value), axis, -1) @ matrix

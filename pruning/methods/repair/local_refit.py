@@ -13,7 +13,7 @@ from unitprune.graph.surgery.edits import Edits
 from unitprune.methods.repair import registry
 from unitprune.methods.repair.registry import Consumer, Repair
 from unitprune.methods.statistics.cache import Statistics
-from unitprune.methods.statistics.design_matrix import DesignMatrix, Folded
+from unitprune.methods.statistics.design_matrix import DesignMatrix, FoldedMatrix
 
 
 def refit(consumer: Consumer) -> tuple[np.ndarray, np.ndarray]:
@@ -52,5 +52,5 @@ def needs_prefit(structure: Structure, node: Node) -> bool:
     return (
         structure.network.is_shared(node)
         or structure.linear(node).fit != "any"
-        or Folded(DesignMatrix(structure, node)).places > 1
+        or FoldedMatrix(DesignMatrix(structure, node)).places > 1
     )

@@ -59,7 +59,11 @@ def mean_shifts(
 def _shift(structure: Structure, consumer: Node, constants: np.ndarray) -> np.ndarray:
     """The consumer's product of constant activations, averaged over positions."""
     tap, linear = structure.tap(consumer), structure.linear(consumer)
-    given = {tap: biases.spread(structure, tap, constants, structure.units[tap].axis)}
+    given = {
+        tap: biases.constant_tensor(
+            structure, tap, constants, structure.units[tap].axis
+        )
+    }
     (x,) = structure.network.run(given, consumer.inputs[:1])
     return biases.position_mean(linear.apply(x), linear.axis)
 

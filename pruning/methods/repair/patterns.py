@@ -11,7 +11,7 @@ _RECTIFIERS = ("relu", "relu6")
 
 
 @dataclasses.dataclass(frozen=True)
-class Tail:
+class Pattern:
     """A linear layer with the steps that can be fitted together with it.
 
     Attributes:
@@ -29,11 +29,13 @@ class Tail:
     rectified: bool
 
 
-def find_tail(structure: Structure, node: Node, pending: Collection[Node]) -> Tail:
-    """The tail of a linear layer. It takes in no sum that waits for `pending`."""
+def find_pattern(
+    structure: Structure, node: Node, pending: Collection[Node]
+) -> Pattern:
+    """The pattern that a linear layer starts, without a sum that awaits `pending`."""
     network, facts = structure.network, structure.facts
     if node.host or facts[node].activation != "linear":
-        return Tail(node, None, (), node, facts[node].activation in _RECTIFIERS)
+        return Pattern(node, None, (), node, facts[node].activation in _RECTIFIERS)
 
     end, norm, others = node, None, tuple[int, ...]()
     reader = network.only_reader(end)
@@ -50,11 +52,11 @@ def find_tail(structure: Structure, node: Node, pending: Collection[Node]) -> Ta
             end, others = reader, rest
             reader = network.only_reader(end)
     # A linear layer that reads the target may end with a ReLU of its own.
-    is_activation = reader is not None and facts[reader].role is Role.POINTWISE
-    rectified = (
-        is_activation and reader is not None and facts[reader].activation in _RECTIFIERS
+    after = facts[reader] if reader else None
+    rectified = bool(
+        after and after.role is Role.POINTWISE and after.activation in _RECTIFIERS
     )
-    return Tail(node, norm, others, end, rectified)
+    return Pattern(node, norm, others, end, rectified)
 
 
 def _is_own_norm(structure: Structure, node: Node, axis: int) -> bool:

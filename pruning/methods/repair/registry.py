@@ -1,7 +1,6 @@
 """Registers and finds repairs."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -39,7 +38,7 @@ class Consumer:
     def __init__(self, name: str, statistics: Covariance, keep: Keep) -> None:
         folded = statistics.folded
         self.name, self.statistics = name, statistics
-        self.weights = folded.fold(folded.design.matrix()).copy()
+        self.weights = folded.fold(folded.design_matrix.matrix()).copy()
         self.kept, self.mean = keep[folded.ids], statistics.mean
 
     @property
@@ -85,8 +84,11 @@ def register_repair(function: RepairFunction) -> RepairFunction:
 
 def by_consumer(function: RepairFunction, refits_layers: bool = False) -> RepairMethod:
     """The method that repairs each consumer with a function."""
-    each = functools.partial(_repair_consumers, function)
-    return RepairMethod(each, refits_layers=refits_layers, function=function)
+
+    def compute(statistics: Statistics, keep: Keep) -> Repair:
+        return repair_consumers(function, consumers_of(statistics, keep))
+
+    return RepairMethod(compute, refits_layers=refits_layers, function=function)
 
 
 def repair_name(value: Any) -> str:
@@ -131,12 +133,6 @@ def consumers_of(
         node: Consumer(structure.network.name(node), statistics.covariances[node], keep)
         for node in filter(is_wanted, structure.consumers_of(cut))
     }
-
-
-def _repair_consumers(
-    function: RepairFunction, statistics: Statistics, keep: Keep
-) -> Repair:
-    return repair_consumers(function, consumers_of(statistics, keep))
 
 
 def _checked(

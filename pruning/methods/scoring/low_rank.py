@@ -68,7 +68,7 @@ def spectrum(
 def mean_shift(covariance: Covariance, lost: np.ndarray) -> np.ndarray:
     """The mean output of a part of a kernel, [outputs]."""
     folded = covariance.folded
-    total = covariance.mean @ folded.fold(folded.design.matrix(lost))
+    total = covariance.mean @ folded.fold(folded.design_matrix.matrix(lost))
     return total.reshape(folded.places, -1).sum(axis=0).astype(lost.dtype)
 
 

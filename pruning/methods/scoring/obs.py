@@ -138,46 +138,59 @@ def eliminate(
         sensitivities: Of its consumers.
         first: Units that go first, in this order, whatever they cost.
     """
-    problems, fixed = [], np.zeros(group.width)
+    problems, diagonal_costs = [], np.zeros(group.width)
     for node in structure.consumers[group]:
         covariance, folded = covariances[node], covariances[node].folded
-        matrix, root = folded.design.matrix(), sensitivities[node]
+        matrix, root = folded.design_matrix.matrix(), sensitivities[node]
         weights = folded.fold(matrix @ root if root.ndim == 2 else matrix * root)
         if covariance.matrix.ndim == 2:
             problems.append(_problem(group, covariance, weights))
         else:
             own = group.holds(folded.ids)
             costs = covariance.variance * np.square(weights).sum(axis=1)
-            np.add.at(fixed, folded.ids[own] - group.start, costs[own])
-    order, paid = _greedy(problems, fixed, np.asarray(first, int))
-    return Curve(np.array(order), np.concatenate([[0], np.cumsum(np.maximum(paid, 0))]))
+            np.add.at(diagonal_costs, folded.ids[own] - group.start, costs[own])
+    order, removal_costs = _greedy(problems, diagonal_costs, np.asarray(first, int))
+    return Curve(
+        np.array(order), np.concatenate([[0], np.cumsum(np.maximum(removal_costs, 0))])
+    )
 
 
 def _greedy(
-    problems: list[_Problem], fixed: np.ndarray, first: np.ndarray
+    problems: list[_Problem], diagonal_costs: np.ndarray, first: np.ndarray
 ) -> tuple[list[int], list[float]]:
-    """Goes in rounds: exactly among a few cheap candidates, then in one update."""
-    live, step = np.ones(len(fixed), bool), math.ceil(len(fixed) / _ROUNDS)
+    """Goes in rounds: exactly among a few cheap candidates, then in one update.
+
+    `diagonal_costs` are the units' costs in consumers that cannot be refitted. They
+    stay the same as others go.
+    """
+    live, step = (
+        np.ones(len(diagonal_costs), bool),
+        math.ceil(len(diagonal_costs) / _ROUNDS),
+    )
     order: list[int] = []
-    paid: list[float] = []
+    removal_costs: list[float] = []
     while live.any():
         units = first[len(order) : len(order) + step]
         forced = len(units) > 0
         if not forced:
             units = np.flatnonzero(live)[::-1]
-            costs = fixed[units] + sum(problem.costs(units) for problem in problems)
+            costs = diagonal_costs[units] + sum(
+                problem.costs(units) for problem in problems
+            )
             units = units[np.argsort(costs, kind="stable")[: 2 * step]]
         parts = [problem.part(units) for problem in problems]
         waiting, count = list(range(len(units))), min(step, len(units))
         for left in range(count - 1, -1, -1):
             among = np.array(waiting[:1] if forced else waiting)
-            costs = fixed[units[among]] + sum(part.costs(among) for part in parts)
+            costs = diagonal_costs[units[among]] + sum(
+                part.costs(among) for part in parts
+            )
             place = waiting.pop(int(np.argmin(costs)))
             order.append(int(units[place]))
-            paid.append(float(costs.min()))
+            removal_costs.append(float(costs.min()))
             for part in parts if left else ():
                 part.remove(np.array([place]))
         live[order[-count:]] = False
         for problem in problems if live.any() else ():
             problem.remove(np.array(order[-count:]))
-    return order, paid
+    return order, removal_costs

@@ -67,10 +67,8 @@ class Collector:
         """The groups' moments, from one forward pass."""
         taps = _Taps(self.structure, groups)
         run = self._compile(self._tap_moments, taps.tensors)
-        counts, sums = (
-            np.zeros(len(taps.widths)),
-            [np.zeros((2, n)) for n in taps.widths],
-        )
+        counts = np.zeros(len(taps.widths))
+        sums = [np.zeros((2, width)) for width in taps.widths]
         for _, chunk in self.examples.own_chunks(
             self.structure.network.chunk_size(), "means"
         ):
@@ -111,10 +109,8 @@ class Collector:
                 total += [term.sum(axis=0) for term in (*terms, np.square(gate))]
             count += chunk.size
         add = self.examples.workers.total
-        sums, count = (
-            {group: add(x) for group, x in sums.items()},
-            int(add(np.array(count))),
-        )
+        sums = {group: add(x) for group, x in sums.items()}
+        count = int(add(np.array(count)))
         for group, total in sums.items():
             _require_finite(group, total)
         if not any(total.any() for total in sums.values()):
@@ -141,29 +137,7 @@ class Collector:
         for tensor, x in zip(tensors, activations, strict=True):
             valid = network.unpadded(tensor, x, inputs)
             x = keras.ops.moveaxis(x, self.structure.units[tensor].axis, -1)
-            weights = keras.ops.ones_like(x[..., :1], "float32")
-            if valid is not None:
-                extra = [None] * (len(x.shape) - len(valid.shape))
-                weights *= keras.ops.cast(valid, "float32")[(..., *extra)]
-            x, weights = (
-                keras.ops.reshape(v, (keras.ops.shape(inputs[0])[0], -1, v.shape[-1]))
-                for v in (keras.ops.cast(x, "float32"), weights)
-            )
-            total = keras.ops.sum(weights, axis=1)
-
-            def mean(
-                v: Tensor,
-                w: Tensor = None if valid is None else weights,
-                n: Tensor = total,
-            ) -> Tensor:
-                return keras.ops.sum(
-                    v if w is None else v * w, axis=1
-                ) / keras.ops.maximum(n, 1)
-
-            centre = mean(x)
-            found.append(
-                (centre, mean(keras.ops.square(x - centre[:, None])), total[:, 0])
-            )
+            found.append(_example_moments(x, valid, keras.ops.shape(inputs[0])[0]))
         return found
 
     def _tap_gradients(self, tensors: Sequence[int], batch: Any) -> Any:
@@ -203,6 +177,26 @@ class _Taps:
     def of(self, group: Group, values: Sequence[np.ndarray]) -> list[np.ndarray]:
         """From [rows, width] for every tensor to [rows, units] for a group's taps."""
         return [values[index] @ average for index, average in self._averages[group]]
+
+
+def _example_moments(
+    x: Tensor, valid: Tensor | None, examples: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, variance and count of each example's valid rows of `x` [..., units]."""
+    weights = keras.ops.ones_like(x[..., :1], "float32")
+    if valid is not None:
+        extra = [None] * (len(x.shape) - len(valid.shape))
+        weights *= keras.ops.cast(valid, "float32")[(..., *extra)]
+    x = keras.ops.reshape(keras.ops.cast(x, "float32"), (examples, -1, x.shape[-1]))
+    weights = keras.ops.reshape(weights, (examples, -1, 1))
+    count = keras.ops.sum(weights, axis=1)
+
+    def mean_of(values: Tensor) -> Tensor:
+        counted = values if valid is None else values * weights
+        return keras.ops.sum(counted, axis=1) / keras.ops.maximum(count, 1)
+
+    mean = mean_of(x)
+    return mean, mean_of(keras.ops.square(x - mean[:, None])), count[:, 0]
 
 
 def _average(group: Group, ids: np.ndarray) -> scipy.sparse.csr_array:

@@ -13,7 +13,7 @@ from unitprune.inputs.examples import Examples
 from unitprune.methods.statistics.design_matrix import (
     MOST_COLUMNS,
     DesignMatrix,
-    Folded,
+    FoldedMatrix,
 )
 from unitprune.utils import blas
 from unitprune.utils.workers import Workers
@@ -39,7 +39,7 @@ class Covariance:
         rows: How many rows were seen.
     """
 
-    folded: Folded
+    folded: FoldedMatrix
     mean: np.ndarray
     matrix: np.ndarray
     rows: int
@@ -69,6 +69,14 @@ def ridge_scale(variance: np.ndarray) -> np.ndarray:
     return variance + (_SHARED_VARIANCE * variance.mean() or 1)
 
 
+def require_finite(moments: np.ndarray) -> None:
+    """Refuses moments of activations that have NaN or infinity."""
+    if not np.isfinite(moments).all():
+        raise ValueError(
+            "The activations are not finite. Check the data and the weights."
+        )
+
+
 class _Sums:
     """Multiplies in float32, and accumulates in float64."""
 
@@ -81,7 +89,8 @@ class _Sums:
         )
 
     def add(self, rows: np.ndarray) -> None:
-        self._waiting += [rows] if len(rows) else []
+        if len(rows):
+            self._waiting.append(rows)
         if sum(map(len, self._waiting)) >= _ROWS_PER_PRODUCT:
             self._flush()
 
@@ -94,18 +103,18 @@ class _Sums:
         rows -= self._origin
         self.count += len(rows)
         self._sum += rows.sum(axis=0, dtype=np.float64)
-        wide = self._products.ndim == 1
+        is_diagonal = self._products.ndim == 1
         with blas.threads_for(len(self._sum)):
-            self._products += np.square(rows).sum(axis=0) if wide else rows.T @ rows
+            self._products += (
+                np.square(rows).sum(axis=0) if is_diagonal else rows.T @ rows
+            )
 
     def moments(self, workers: Workers) -> tuple[np.ndarray, np.ndarray, int]:
         """The mean, the covariance and the number of rows, over all workers."""
         self._flush()
         square = np.square if self._products.ndim == 1 else lambda x: np.outer(x, x)
-        count, own = (
-            int(workers.total(np.array(self.count))),
-            self._sum / (self.count or 1),
-        )
+        count = int(workers.total(np.array(self.count)))
+        own = self._sum / (self.count or 1)  # This worker's mean, from its origin.
         mean = workers.total((own + self._origin) * self.count) / count
         self._products -= square(own * self.count**0.5)
         if workers.size > 1:
@@ -121,10 +130,10 @@ def covariances(
     The calls of a shared layer are pooled.
     """
     network, size = structure.network, examples.size()
-    layouts = {node: Folded(DesignMatrix(structure, node)) for node in nodes}
+    layouts = {node: FoldedMatrix(DesignMatrix(structure, node)) for node in nodes}
     keys = {node: id(structure.linear(node).kernel.variable) for node in nodes}
     sums = {
-        keys[node]: _Sums(len(layout.ids), layout.design.linear.fit == "mean")
+        keys[node]: _Sums(len(layout.ids), layout.design_matrix.linear.fit == "mean")
         for node, layout in layouts.items()
     }
     for number, chunk in examples.own_chunks(network.chunk_size(), "covariances"):
@@ -132,15 +141,12 @@ def covariances(
         for node, layout in layouts.items():
             wanted = max(_ROWS_PER_COLUMN * len(layout.ids), _FEWEST_ROWS)
             each = math.ceil(wanted / size / layout.places)
-            rows, _ = layout.design.pick(cursor, each, rng)
+            rows, _ = layout.design_matrix.pick(cursor, each, rng)
             sums[keys[node]].add(layout.rows(rows))
     found = {}
     for key in list(sums):
         found[key] = sums.pop(key).moments(examples.workers)
-        if not np.isfinite(found[key][1]).all():
-            raise ValueError(
-                "The activations are not finite. Check the data and the weights."
-            )
+        require_finite(found[key][1])
     for node in nodes:
         if structure.facts[node.host or node].sums:
             # No bias can take up the mean there, so it is part of the error.

@@ -29,10 +29,8 @@ class DesignMatrix:
         shape = self.linear.kernel.shape
         self.ids = np.tile(structure.input_ids(node), math.prod(shape[:-2]))
         self.positions = math.prod(self.linear.places) // structure.network.batch_size
-        self._tensor, self._steps = (
-            node.inputs[0],
-            structure.network.rows(node.inputs[0]),
-        )
+        self._tensor = node.inputs[0]
+        self._steps = structure.network.rows(self._tensor)
 
     def matrix(self, kernel: np.ndarray | None = None) -> np.ndarray:
         """The layer's kernel, or another like it, as [columns, outputs]."""
@@ -43,7 +41,7 @@ class DesignMatrix:
     def pick(
         self, cursor: Cursor, each: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, Picks]:
-        """At most `each` rows of every example, and their places. None is padding."""
+        """At most `each` rows of every example, and their places, but no padding."""
         (x,) = cursor.get([self._tensor])
         values, each = as_array(x), math.ceil(each / self._steps)
         grid, valid = self.linear.grid(values), cursor.unpadded(self._tensor, x)
@@ -82,54 +80,54 @@ def pick_places(
     return examples, *(np.unravel_index(places, grid) if grid else ())
 
 
-class Folded:
-    """A design with at most `MOST_COLUMNS` columns, if one can be had.
+class FoldedMatrix:
+    """A design matrix with at most `MOST_COLUMNS` columns, if one can be had.
 
     A wider one, such as that of a dense layer after a flatten, is folded: each
     place where the units appear counts as a row of its own. Removed units are then
     predicted from the others at the same place, which is far cheaper.
 
     Attributes:
-        design: The plain design.
+        design_matrix: The one that is folded.
         places: How many places are folded, or 1.
         ids: The unit that each column belongs to.
     """
 
-    def __init__(self, design: DesignMatrix) -> None:
-        self.design, self.places, self.ids = design, 1, design.ids
+    def __init__(self, design_matrix: DesignMatrix) -> None:
+        self.design_matrix, self.places, self.ids = design_matrix, 1, design_matrix.ids
         self._columns: np.ndarray | None = None
-        units, counts = np.unique(design.ids, return_counts=True)
+        units, counts = np.unique(design_matrix.ids, return_counts=True)
         if (
-            design.linear.fit != "mean"
-            and len(design.ids) > MOST_COLUMNS
+            design_matrix.linear.fit != "mean"
+            and len(design_matrix.ids) > MOST_COLUMNS
             and counts.min() == counts.max()
         ):
             self.places, self.ids = int(counts[0]), units
-            self._columns = np.argsort(design.ids, kind="stable").reshape(
+            self._columns = np.argsort(design_matrix.ids, kind="stable").reshape(
                 len(units), -1
             )
 
     def rows(self, rows: np.ndarray) -> np.ndarray:
-        """The design's rows, folded."""
+        """The design matrix's rows, folded."""
         if self._columns is None:
             return rows
         return rows[:, self._columns.T].reshape(-1, len(self.ids))
 
     def fold(self, matrix: np.ndarray) -> np.ndarray:
-        """The design's matrix as [columns, places * outputs]."""
+        """The layer's weights as [columns, places * outputs]."""
         if self._columns is None:
             return matrix
         return matrix[self._columns].reshape(len(self.ids), -1)
 
     def unfold(self, values: np.ndarray) -> np.ndarray:
-        """From a value for each folded column to one for each of the design's."""
+        """From a value for each folded column to one for each unfolded one."""
         if self._columns is None:
             return values
         return values.repeat(self.places)[np.argsort(self._columns.ravel())]
 
     def kernel(self, folded: np.ndarray) -> np.ndarray:
         """From a folded matrix back to the layer's kernel."""
-        shape = self.design.linear.kernel.shape
+        shape = self.design_matrix.linear.kernel.shape
         if self._columns is not None:
             folded = folded.reshape(-1, shape[-1])[np.argsort(self._columns.ravel())]
         return folded.reshape(shape)

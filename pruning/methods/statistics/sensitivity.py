@@ -14,10 +14,7 @@ from unitprune.graph.groups.structure import Structure
 from unitprune.inputs.examples import Examples
 from unitprune.methods.statistics import gradients
 from unitprune.methods.statistics.covariance import Covariance
-from unitprune.methods.statistics.design_matrix import (
-    MOST_COLUMNS,
-    pick_places,
-)
+from unitprune.methods.statistics.design_matrix import MOST_COLUMNS, pick_places
 from unitprune.methods.task import weighting
 from unitprune.methods.task.outputs import Output, differentiable
 from unitprune.utils import blas
@@ -32,7 +29,7 @@ _LEAST_SHRINKAGE = 0.2
 def sensitivities(
     structure: Structure,
     examples: Examples,
-    known: Mapping[Node, Covariance],
+    covariances: Mapping[Node, Covariance],
     outputs: Sequence[Output],
 ) -> dict[Node, np.ndarray]:
     """For each consumer, a matrix L such that an error e in a row costs |e @ L|².
@@ -45,19 +42,19 @@ def sensitivities(
     """
     network, rng = structure.network, np.random.default_rng(0)
     # Small models can afford more examples, and with one row each they need them.
-    tape = network.chunk_size(gradients=True)
+    chunk_size = network.chunk_size(gradients=True)
     affordable = _GRADIENT_MACS / (costs.macs(structure, structure.keep_all()) or 1)
     usual = int(np.clip(affordable, _FEWEST_EXAMPLES, _GRADIENT_EXAMPLES))
-    most = min(examples.size(), max(usual, 4 * tape))
-    nodes, designs = list(known), {n: x.folded.design for n, x in known.items()}
+    most = min(examples.size(), max(usual, 4 * chunk_size))
+    nodes = list(covariances)
     rows, seen = collections.defaultdict[Node, list[np.ndarray]](list), 0
-    for chunk in examples.chunks(min(tape, most), "gradients"):
+    for chunk in examples.chunks(min(chunk_size, most), "gradients"):
         found = _gradients(structure, chunk.inputs, nodes, outputs, rng)
         for node, gradient in zip(nodes, found, strict=True):
             if node.host:
                 rows[node] = [sum(rows[node], as_array(gradient))]
                 continue
-            values = np.moveaxis(as_array(gradient), designs[node].linear.axis, -1)
+            values = np.moveaxis(as_array(gradient), structure.linear(node).axis, -1)
             each = math.ceil(_GRADIENT_ROWS / most)
             picked = values[
                 pick_places(chunk.size, list(values.shape[1:-1]), each, rng)
@@ -70,8 +67,10 @@ def sensitivities(
 
     def weight(node: Node) -> float:
         if node.host is None:
-            return designs[node].positions
-        size = (known[node].variance + np.square(known[node].mean)).mean() + 1e-30
+            return covariances[node].folded.design_matrix.positions
+        size = (
+            covariances[node].variance + np.square(covariances[node].mean)
+        ).mean() + 1e-30
         return 1 / (seen * float(size))
 
     roots = {}

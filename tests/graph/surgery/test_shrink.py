@@ -166,8 +166,8 @@ def test_the_check_catches_a_wrong_rule(monkeypatch):
 
 @pytest.mark.parametrize("bias", [0, -1000], ids=["live", "dead"])
 def test_the_check_catches_wrong_slicing_even_behind_dead_units(monkeypatch, bias):
-    def wrong(*args):
-        rebuilt = right(*args)
+    def wrong(*args, **kwargs):
+        rebuilt = right(*args, **kwargs)
         kernel = rebuilt.model.get_layer("b").kernel
         kernel.assign(kernel.numpy()[::-1])
         return rebuilt

@@ -87,3 +87,13 @@ def test_a_frozen_layer_and_a_sequence_mask_carry_over():
 
     np.testing.assert_allclose(both(x), model(x), atol=1e-6)
     assert [w.path.split("/")[-1] for w in both.trainable_weights] == ["embeddings"]
+
+
+def test_a_layer_with_bfloat16_weights_is_split():
+    model = zoo.chain((6,), layers.Dense(4, dtype="bfloat16", name="half"))
+    x = np.eye(6, dtype="float32")
+
+    split = unitprune.apply_plan(model, unitprune.Plan(ranks={"half": 4}))
+
+    found, expected = (np.asarray(each(x), "float32") for each in (split, model))
+    np.testing.assert_allclose(found, expected, atol=0.03)

@@ -89,8 +89,9 @@ def test_weights_that_the_refit_only_cuts_are_constrained_too():
     inputs = keras.Input((4,), dtype="int32")
     model = zoo.head(inputs, layers.GlobalAveragePooling1D()(table(inputs)))
     table.embeddings.assign(unit_rows(table.embeddings))
+    tokens = np.random.default_rng(1).integers(0, 9, (99, 4))
 
-    small = unitprune.prune(model, RNG.integers(0, 9, (99, 4)), keep_units=0.5).model
+    small = unitprune.prune(model, tokens, keep_units=0.5).model
 
     rows = small.layers[1].embeddings.numpy()
     assert rows.shape == (9, 4)
@@ -102,9 +103,12 @@ def test_a_constraint_that_is_made_for_the_old_shape_is_left_out():
         def __call__(self, weights):
             return weights * np.ones((8, 2), "float32")
 
-    twice = zoo.dense(np.tile(RNG.normal(size=(6, 4)), 2))
+    # Inputs of full rank, so that only the copies are redundant. With those of `X`, a
+    # unit can be so near the span of two others that the ridge hides the difference.
+    x = np.random.default_rng(1).standard_normal((400, 6), np.float32)
+    twice = zoo.dense(np.tile(np.eye(6, 4), 2))
     model = zoo.chain((6,), twice, layers.Dense(2, kernel_constraint=FixedMask()))
 
-    small = unitprune.prune(model, X, keep_units=0.5).model
+    small = unitprune.prune(model, x, keep_units=0.5).model
 
-    assert np.std(small(X) - model(X)) < 0.02 * np.std(model(X))
+    assert np.std(small(x) - model(x)) < 0.002 * np.std(model(x))

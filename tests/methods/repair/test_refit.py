@@ -58,7 +58,7 @@ def test_elimination_is_the_greedy_order_found_by_brute_force(monkeypatch):
     group, node = structure.groups[0], structure.network.nodes[1]
     found = statistics.covariances[node]
     matrix = found.matrix + np.diag(found.ridge).astype(float)
-    weights = found.folded.design.matrix() @ statistics.sensitivities[node]
+    weights = found.folded.design_matrix.matrix() @ statistics.sensitivities[node]
 
     def error(gone):
         out = np.isin(found.folded.ids - group.start, gone)
@@ -114,7 +114,7 @@ def test_solve_is_ridge_regression(rows, monkeypatch):
         x.copy(),
         np.zeros((20, 2), "f"),
         np.zeros(2, "f"),
-        ridge.Task(y, None, rows // 4, True),
+        ridge.Problem(y, None, rows // 4, True),
     )
 
     np.testing.assert_allclose(weights, expected, atol=1e-3)
@@ -131,7 +131,7 @@ def test_solve_nears_the_optimum_of_what_a_relu_lets_through():
         return np.square(np.where(target > 0, z - target, np.maximum(z, 0))).mean()
 
     start = np.float32([0.7, -0.7, 0, 0])
-    task = ridge.Task(
+    task = ridge.Problem(
         np.float32(target[:, None]),
         np.float32(np.where(target > 0, np.inf, 0))[:, None],
         300,
