@@ -5,6 +5,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 from tests import tasks, zoo
 from unitprune import exporting
+from unitprune.exporting import writing
 
 
 def two_ended():
@@ -68,9 +69,9 @@ def test_int8_computes_in_eight_bits(tmp_path):
 
 
 def test_a_wrong_export_is_not_written(tmp_path, monkeypatch):
-    write = exporting._write
+    write = writing.write
     other = zoo.chain((5,), keras.layers.Dense(3))
-    monkeypatch.setattr(exporting, "_write", lambda model, *rest: write(other, *rest))
+    monkeypatch.setattr(writing, "write", lambda model, *rest: write(other, *rest))
 
     with pytest.raises(ValueError, match="nothing was written"):
         exporting.export(zoo.mlp(), tmp_path / "m.tflite")
@@ -178,3 +179,34 @@ def test_int8_is_judged_on_examples_that_did_not_calibrate(tmp_path):
     own = np.mean((tags == data[1]["tag"])[data[0] > 0])
     assert done.metrics == pytest.approx((own, tasks.evaluate(model, heads, data)[0]))
     assert [x.output for x in done.judgement.agreements] == ["tag", "size"]
+
+
+@pytest.mark.parametrize("name", ["m.tflite", "saved"])
+def test_a_model_of_a_fixed_batch_size_is_checked_on_any_data(tmp_path, name):
+    inputs = keras.Input((6,), batch_size=4)
+    model = zoo.head(inputs, keras.ops.reshape(inputs, (4, 3, 2)))
+    x = np.random.default_rng(0).normal(size=(14, 6))
+
+    done = exporting.export(model, tmp_path / name, data=x)
+
+    assert done.difference < 1e-5 and done.examples == 14
+
+
+def test_an_export_leaves_a_stateful_layer_as_it_was(tmp_path):
+    gru = keras.layers.GRU(2, stateful=True)
+    model = keras.Sequential([keras.Input((3, 2), batch_size=2), gru])
+
+    assert exporting.export(model, tmp_path / "saved").difference < 1e-5
+    assert not gru.states[0].numpy().any()
+
+
+def test_litert_gets_a_mixed_precision_model_in_float32(tmp_path):
+    half = {"dtype": "mixed_float16"}
+    inner = keras.Sequential([keras.layers.Dense(3, **half)])
+    model = zoo.chain((5,), keras.layers.Dense(8, "relu", **half), inner)
+
+    done = exporting.export(model, tmp_path / "m.tflite")
+
+    (output,) = Interpreter(str(done.path)).get_output_details()
+    assert output["dtype"] == np.float32 and done.difference < 5e-3
+    assert model.layers[-2].compute_dtype == "float16"
