@@ -97,7 +97,7 @@ class Rows:
             found.layers if edit == "rank" else [],
             found.blocks if edit == "depth" else [],
         )
-        return job._make(job._chooser(Budget(structure, only, "macs", None))(share))
+        return job._make(job._choose(Budget(structure, only, "macs", None), share))
 
     def _print_model(
         self, title: str, model: keras.Model, plan: unitprune.Plan, seconds: float

@@ -2,6 +2,7 @@
 
 from unitprune.backend.functions import (
     compiled,
+    compiled_if_reused,
     dense,
     full_precision,
     is_tensorflow,
@@ -16,6 +17,7 @@ from unitprune.backend.gradients import gradient, no_gradients, training_step
 
 __all__ = [
     "compiled",
+    "compiled_if_reused",
     "dense",
     "full_precision",
     "gradient",

@@ -1,6 +1,7 @@
 """Compiling, and the few operations that differ between backends."""
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from unitprune.backend import gradients, random_states
 from unitprune.backend.tensors import Tensor, to_numpy
 from unitprune.utils.lazy_tensorflow import tf
 
+_EAGER_CALLS = 8
 _TRACING = threading.RLock()
 
 
@@ -66,9 +68,7 @@ def compiled(
     if keras.backend.backend() == "jax" and variables is not None:
         return _jitted(function, variables)
     if not is_tensorflow():
-        return lambda *arguments: function(
-            *keras.tree.map_structure(keras.ops.convert_to_tensor, arguments)
-        )
+        return _eager(function)
     traces: dict[Any, Callable[..., Any]] = {}
 
     def run(batch: Any, *others: Any) -> Any:
@@ -88,6 +88,24 @@ def compiled(
         return traces[key](*flat)
 
     return run
+
+
+def compiled_if_reused(
+    function: Callable[..., Any], variables: Sequence[keras.Variable]
+) -> Callable[..., Any]:
+    """Like `compiled`, for a function that may run just a few times.
+
+    A TensorFlow trace costs more than those calls, so they run without one.
+    """
+    calls = itertools.count(0 if is_tensorflow() else _EAGER_CALLS)
+    first, later = _eager(function), compiled(function, variables)
+    return lambda *xs: first(*xs) if next(calls) < _EAGER_CALLS else later(*xs)
+
+
+def _eager(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *arguments: function(
+        *keras.tree.map_structure(keras.ops.convert_to_tensor, arguments)
+    )
 
 
 def _jitted(function: Callable[..., Any], variables: Sequence[keras.Variable]) -> Any:

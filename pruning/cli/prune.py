@@ -72,7 +72,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--exclude",
         action="append",
         default=[],
-        help="Layers that keep their width: a,b. Repeatable.",
+        help="Layers that are not edited: a,b. Repeatable.",
     )
     parser.add_argument(
         "--allow_inexact",

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -154,11 +154,9 @@ class Job:
         task, seed = self.task.of_copy(self._structure), self._method.seed
         return Planner(self._structure, self._candidates, self._fitted, task, seed)
 
-    def _chooser(self, options: Options) -> Callable[[float], Edits]:
+    def _choose(self, options: Options, share: float) -> Edits:
         method = self._method
-        return lambda x: self._planner.choose(
-            options, x, method.scorer, method.allocation
-        )
+        return self._planner.choose(options, share, method.scorer, method.allocation)
 
     def _make(self, edits: Edits) -> Rebuilt:
         if self._method.repair == "refit":
@@ -167,7 +165,7 @@ class Job:
 
     def cut(self, share: float) -> Rebuilt:
         """The repaired model with this share of the budget's measure."""
-        return self._make(self._chooser(self.budget)(share))
+        return self._make(self._choose(self.budget, share))
 
     def cut_for_speed(self, speedup: float) -> Rebuilt:
         """The repaired model that is just this many times as fast."""
@@ -180,7 +178,7 @@ class Job:
             self.original,
         )
         budget.require(speedup)
-        return self._make(budget.search(speedup, self._chooser(budget)))
+        return self._make(budget.search(speedup, self._choose))
 
     def result(
         self, rebuilt: Rebuilt, asked: str, stopped: str | None = None

@@ -22,9 +22,15 @@ class Origin(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """A pruned model, its edits, and how it compares with the full one.
+    """A pruned model, and how it compares with the full one.
 
-    It also holds the `original` model, and what its `outputs` were taken for.
+    Attributes:
+        model: A plain, uncompiled Keras model.
+        plan: Its edits, which `apply_plan` can make again.
+        report: What was asked, reached and lost.
+        original: The full model.
+        outputs: The name and the kind of each output.
+        origin: What `finetune` needs to know of the call.
     """
 
     model: keras.Model

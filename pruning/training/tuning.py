@@ -81,7 +81,7 @@ class DistillationLoss:
             return self(inputs, targets, network.run(network.feed(inputs), tensors))
 
         variables = [*student.model.variables, *self.task.network.model.variables]
-        run = backend.compiled(example_losses, variables)
+        run = backend.compiled_if_reused(example_losses, variables)
         chunks = Examples(student.model, data).chunks(self.task.network.chunk_size())
         found = [run((chunk.inputs, self.targets(chunk))) for chunk in chunks]
         return np.concatenate(list(map(as_array, found)))

@@ -7,6 +7,7 @@ from keras import layers, ops
 import unitprune
 from tests import zoo
 from tests.graph.test_model_cases import zero
+from unitprune import backend
 from unitprune.graph.tracing import tracer
 
 X = np.random.default_rng(0).normal(size=(300, 4)).astype("float32")
@@ -66,7 +67,7 @@ def test_both_models_get_the_same_noise_so_that_the_refit_is_exact(noise):
 def test_a_run_is_repeatable_and_leaves_no_trace(noise):
     model = zoo.chain((4,), Sampling(noise))
     network, seeds = tracer.trace(model), model.layers[0].seeds.state.numpy()
-    compiled = network.compiled_predict()
+    compiled = backend.compiled(network.predict)
 
     runs = [run([X])[0] for run in (network.predict, compiled) for _ in range(2)]
 

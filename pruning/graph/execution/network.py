@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 import keras
 import numpy as np
 
-from unitprune import backend
 from unitprune.backend import sequence_masks
 from unitprune.backend.tensors import Tensor
 from unitprune.graph.execution import memory, vocabularies
@@ -253,10 +252,6 @@ class Network:
         if any(vocabularies.has_open_length(node.op) for node in self.nodes):
             return tuple(self.run(self.feed(inputs), [tensor])[0].shape)
         return len(inputs[0]) * self.rows(tensor), *self.specs[tensor].shape[1:]
-
-    def compiled_predict(self) -> Callable[[Sequence[Tensor]], list[Tensor]]:
-        """`predict`, compiled. It reads the weights of the moment."""
-        return backend.compiled(self.predict, self.model.variables)
 
     def unchanged(self, altered: Collection[Node]) -> list[int]:
         """The tensors to cache, so that only what `altered` affects has to run."""

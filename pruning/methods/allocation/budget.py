@@ -75,7 +75,10 @@ class Options:
         scores: ByOption | None = None,
     ) -> AllocationProblem:
         """The choice among them, for an allocation."""
-        enclosing = decisions.enclosing_blocks(self._structure, self.decisions)
+        pairs = decisions.enclosing_blocks(self._structure, self.decisions).items()
+        enclosing = {
+            i: block for i, block in pairs if self.decisions[block].sizes[0] == 0
+        }
         return AllocationProblem(
             self.decisions, self.cost_model, limit, enclosing, errors, scores
         )

@@ -184,8 +184,9 @@ def to_edits(
     """
     keep, ranks, dropped = structure.keep_all(), {}, []
     enclosing = enclosing_blocks(structure, decisions)
+    sizes = [x.sizes[option] for x, option in zip(decisions, choice, strict=True)]
     for index, (decision, option) in enumerate(zip(decisions, choice, strict=True)):
-        is_void = index in enclosing and not choice[enclosing[index]]
+        is_void = index in enclosing and not sizes[enclosing[index]]
         if is_void or option == len(decision.sizes) - 1:
             continue
         size, subject = int(decision.sizes[option]), decision.subject

@@ -15,7 +15,7 @@ from unitprune.graph.surgery import rebuild
 from unitprune.graph.surgery.edits import Edits
 from unitprune.graph.tracing import decomposition
 from unitprune.methods.allocation import cost_model
-from unitprune.methods.allocation.cost_model import CostModel, Side, Term
+from unitprune.methods.allocation.cost_model import Side, Term
 from unitprune.methods.allocation.decisions import Decision, block_decisions
 from unitprune.methods.evaluation import timing
 from unitprune.methods.evaluation.timing import Job, Runtime
@@ -44,15 +44,30 @@ class _Chain:
     term: Term
 
 
-def timed(
-    structure: Structure,
-    decisions: Sequence[Decision],
-    runtime: Runtime,
-    seconds: float,
-) -> CostModel:
-    """The time that any choice should take, for a model that takes `seconds` whole."""
-    terms = _Timer(structure, decisions, runtime).terms()
-    return CostModel(terms, decisions, seconds)
+def timed_terms(
+    structure: Structure, decisions: Sequence[Decision], runtime: Runtime
+) -> list[Term]:
+    """The seconds of each layer that a decision changes."""
+    return _Timer(structure, decisions, runtime).terms()
+
+
+def discounted(term: Term, width: float, rank: float) -> Term:
+    """A term whose savings from narrower sides, and from a split, are these shares."""
+
+    def lessened(ratio: Any, share: float) -> Any:
+        return np.maximum(ratio, 1 - share * (1 - np.asarray(ratio)))
+
+    def halves(size: Any) -> tuple[Any, Any]:
+        seconds = sum(term.halves(size)) if term.halves else term.whole
+        half = term.whole * lessened(seconds / term.whole, rank) / 2
+        return half, half
+
+    sides = [
+        dataclasses.replace(side, curve=(side.curve[0], lessened(side.curve[1], width)))
+        for side in term.sides
+        if side.curve
+    ]
+    return dataclasses.replace(term, sides=sides, halves=halves)
 
 
 class _Timer:

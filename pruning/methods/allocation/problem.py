@@ -22,7 +22,7 @@ class AllocationProblem:
     Attributes:
         decisions: Each has a `name`, an `edit` and its options' `sizes`.
         limit: The most that a choice may cost.
-        enclosing: For each decision that dropping a block voids, the block's index.
+        enclosing: For each decision inside a block, the index of that block's decision.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class AllocationProblem:
         return self._cost_model(self._sizes(choice))
 
     def cost_changes(self, choice: Choice, index: int) -> np.ndarray:
-        """How that changes if one decision takes each of its options instead."""
+        """The change in cost if one decision takes each of its options instead."""
         options = self.decisions[index].sizes
         part = self._cost_model.part(self._sizes(choice), index, options)
         return part - part[choice[index]]

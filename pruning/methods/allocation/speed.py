@@ -1,6 +1,7 @@
 """A budget in measured time: allocate by a model of it, then time and correct."""
 
-import functools
+import copy
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +25,11 @@ from unitprune.utils import progress
 _AIM, _CLOSE = 1.015, 1.035
 _TRIES = 7
 _ROUNDS, _SECONDS, _PRECISION = 9, 2.0, 0.005
+
+# A smaller saving is lost in the noise. And no kind of edit is written off entirely.
+_LEAST_TELLING_SAVING, _LEAST_COMING_TRUE = 0.05, 0.1
+
+Chooser = Callable[[Options, float], Edits]
 
 
 def _fast_widths(width: int, runtime: str) -> np.ndarray:
@@ -72,11 +78,39 @@ class SpeedBudget(Options):
         self._full = runtime.runner(original, sample)
         self._speedups: dict[Any, float] = {}
 
-    @functools.cached_property
-    def cost_model(self) -> CostModel:  # type: ignore[override]
-        """The seconds that a choice should take."""
+    def _time_layers(self, speedup: float, choose: Chooser) -> None:
+        """Makes the cost model: from layers alone, and then checked on whole models.
+
+        A layer alone gains more from a cut than it does in a model, and the allocation
+        picks the sizes whose timings were lucky. So each kind of edit is tried on its
+        own, and its savings are scaled by the share of them that came true.
+        """
         seconds = float(np.median(timing.take_turns([self._full], _ROUNDS, 0.2)))
-        return latency.timed(self._structure, self.decisions, self._runtime, seconds)
+        terms = latency.timed_terms(self._structure, self.decisions, self._runtime)
+        self.cost_model = CostModel(terms, self.decisions, seconds)
+        kinds = {decision.edit for decision in self.decisions}
+        if len(kinds) < 2:
+            return
+        came_true = {}
+        for kind in sorted(kinds):
+            alone = self._only(kind)
+            predicted = 1 - alone.limit(1 / speedup) / self.limit(1)
+            saved = 1 - 1 / self._speedup(choose(alone, 1 / speedup), speedup)
+            if predicted > _LEAST_TELLING_SAVING and math.isfinite(saved):
+                came_true[kind] = max(saved / predicted, _LEAST_COMING_TRUE)
+        best = max(came_true.values(), default=1)
+        width, rank = (came_true.get(kind, best) / best for kind in ("width", "rank"))
+        terms = [latency.discounted(term, width, rank) for term in terms]
+        self.cost_model = CostModel(terms, self.decisions, seconds)
+
+    def _only(self, kind: str) -> "SpeedBudget":
+        """The same budget, with no option but the last for the other kinds of edit."""
+        alone = copy.copy(self)
+        alone.decisions = [
+            x if x.edit == kind else dataclasses.replace(x, sizes=x.sizes[-1:])
+            for x in self.decisions
+        ]
+        return alone
 
     def limit(self, share: float) -> float:
         """The predicted time for a share of the full model's, or else the least."""
@@ -106,18 +140,19 @@ class SpeedBudget(Options):
             "larger batch, where fixed costs count for less."
         )
 
-    def search(self, speedup: float, choose: Callable[[float], Edits]) -> Edits:
+    def search(self, speedup: float, choose: Chooser) -> Edits:
         """The mildest cut that measures fast enough.
 
         Args:
             speedup: How many times as fast the model must be.
-            choose: Gives the best cut for a predicted share of the time.
+            choose: Gives the best of some options, for a predicted share of the time.
         """
+        self._time_layers(speedup, choose)
         target = share = 1 / (_AIM * speedup)
         low, high, best = 0.0, 1.0, None
         with progress.if_slow("timing cuts", _TRIES, "cut") as bar:
             for _ in range(_TRIES):
-                found = self._speedup(edits := choose(share), speedup)
+                found = self._speedup(edits := choose(self, share), speedup)
                 if math.isnan(found):
                     low, share = share, (share + high) / 2
                     continue
@@ -134,7 +169,7 @@ class SpeedBudget(Options):
                     guess if low + margin < guess < high - margin else (low + high) / 2
                 )
                 bar.advance()
-        best = choose(0) if best is None else best
+        best = choose(self, 0) if best is None else best
         if not self._speedup(best, speedup) >= speedup:
             raise self._unreachable(speedup)
         return best

@@ -184,9 +184,9 @@ class Judge:
                 counting.append(weighting.position_weights(positions, *factors) > 0)
             return values, counting
 
-        return backend.compiled(run, network.model.variables)
+        return backend.compiled_if_reused(run, network.model.variables)
 
 
 def _runner(network: Network) -> Runner:
-    predict = network.compiled_predict()
+    predict = backend.compiled_if_reused(network.predict, network.model.variables)
     return lambda inputs: list(map(to_numpy, predict(inputs)))

@@ -6,6 +6,7 @@ from keras import layers, ops
 import unitprune
 from tests import zoo
 from tests.graph.test_model_cases import zero
+from unitprune import backend
 from unitprune.backend import sublayers
 from unitprune.graph.groups import discovery
 from unitprune.graph.tracing import tracer
@@ -49,7 +50,7 @@ def test_any_number_of_examples_runs_as_batches_in_turn(batch_size, make):
     model = stateful(batch_size, make())
     network, before = tracer.trace(model), states(model)
 
-    found = network.predict([X[:7]]), network.compiled_predict()([X[:7]])
+    found = network.predict([X[:7]]), backend.compiled(network.predict)([X[:7]])
 
     np.testing.assert_array_equal(states(model), before)
     expected = in_turn(model, X[:8])[:7]

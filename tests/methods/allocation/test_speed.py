@@ -10,7 +10,7 @@ from unitprune.backend import litert
 from unitprune.backend.macs import counter
 from unitprune.graph.groups import discovery
 from unitprune.inputs.examples import Chunk
-from unitprune.methods.allocation import cost_model
+from unitprune.methods.allocation import cost_model, latency
 from unitprune.methods.allocation.decisions import EDITS, Candidates
 from unitprune.methods.allocation.speed import SpeedBudget
 from unitprune.methods.evaluation import timing
@@ -88,9 +88,10 @@ def test_every_kind_of_layer_can_be_timed(name, monkeypatch):
     structure, _ = discovery.open_model(zoo.MODELS[name](), None)
     candidates = Candidates.find(structure, EDITS, ())
     sample = Chunk([zoo.batch(structure.model)[0]], None)
-    budget = SpeedBudget(
-        structure, candidates, timing.Runtime("keras", 3), sample, 3, structure
-    )
+    runtime = timing.Runtime("keras", 3)
+    budget = SpeedBudget(structure, candidates, runtime, sample, 3, structure)
+    terms = latency.timed_terms(structure, budget.decisions, runtime)
+    budget.cost_model = cost_model.CostModel(terms, budget.decisions, 0)
     time, work = (
         budget.problem(),
         cost_model.counted(structure, budget.decisions, "macs"),
@@ -103,6 +104,32 @@ def test_every_kind_of_layer_can_be_timed(name, monkeypatch):
         change = time.cost_changes(time.unchanged(), index)[0]
         assert -change == pytest.approx(saved, 0.1)
     assert any(len(decision.sizes) > 1 for decision in budget.decisions)
+
+
+def test_savings_that_only_layers_alone_show_are_not_counted_on(monkeypatch):
+    def fused(job):
+        """In a whole model, a layer takes 1,000 whatever its size."""
+        kernels = [v for v in job.variables if len(v.shape) > 1]
+        return (
+            1000 * len(kernels)
+            if len(kernels) > 2
+            else 1 + sum(np.prod(v.shape) for v in kernels)
+        )
+
+    monkeypatch.setattr(
+        timing.Runtime, "runners", lambda _, jobs: list(map(fused, jobs))
+    )
+    monkeypatch.setattr(
+        timing, "take_turns", lambda times, *_: np.array([times], float)
+    )
+    x = inputs = keras.Input((32,))
+    for _ in range(4):
+        x = x + keras.layers.Dense(32)(keras.layers.Dense(32, "tanh")(x))
+    model = zoo.head(inputs, x)
+
+    plan = unitprune.prune(model, zoo.batch(model, 200)[0], speedup=1.25).plan
+
+    assert len(plan.dropped) == 1 and not plan.ranks
 
 
 def test_blocks_alone_can_meet_a_speedup(machine):
