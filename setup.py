@@ -41,7 +41,7 @@ setuptools.setup(
         "matplotlib>=3.10",
         "numpy>=2.0.2",
         "pillow>=11.3",  # The first whose wheels read AVIF.
-        "protobuf>=6.31.1",
+        "protobuf>=6.33.6",  # What TensorBoard needs, though it declares less.
         "pydantic>=2.7",
         "pyyaml>=6.0.1",
         "regex>=2024.4.16",
