@@ -71,7 +71,7 @@ def baselines(case: setup.Setup, density: float) -> None:
     )
     start = time.perf_counter()
     model = unitprune.prune(
-        case.model, case.examples["subset_val"], keep_macs=density
+        case.model, case.examples["subset_val"], keep_macs=density, edits="width"
     ).model
     seconds = time.perf_counter() - start
     print(f"prune(): {accuracy(case, model)} in {seconds:.0f} s")

@@ -60,7 +60,9 @@ def main() -> None:
     args = parser.parse_args()
     case = setup.prepare(None, args.model, 8, {"data_dir": args.data_dir}, None)
     sample, test = case.examples["subset_val"], case.examples["dataset_test"]
-    result = unitprune.prune(case.model, sample, keep_macs=0.5, validation_data=test)
+    result = unitprune.prune(
+        case.model, sample, keep_macs=0.5, edits="width", validation_data=test
+    )
     even = case.structure.keep_all()
     for group in (group for group in case.structure.groups if group.maskable):
         even[group.start + round(0.7 * group.width) : group.start + group.width] = False
