@@ -104,8 +104,8 @@ class UnitPruner:
             layer_name: The layer.
             pruning_factor: The total as a share of the units, in [0, 1).
             pruning_count: The total as a number, which wins over the share.
-            pruning_method: See the class.
-            is_bp: See the class.
+            pruning_method: A scorer or its name, for this call.
+            is_bp: Whether to propagate biases, or a repair's name, for this call.
         """
         scorer, repair = self._resolve(pruning_method, is_bp)
         structure = self._structure
@@ -146,8 +146,8 @@ class UnitPruner:
             baselines: Subtracted from a layer's scores, after normalising.
             normalized_scores: Whether to divide each layer's scores by their
                 L2 norm.
-            pruning_method: See the class.
-            is_bp: See the class.
+            pruning_method: A scorer or its name, for this call.
+            is_bp: Whether to propagate biases, or a repair's name, for this call.
 
         Returns:
             The unit's group, by name, and its index.
