@@ -178,7 +178,14 @@ class Job:
             self.original,
         )
         budget.require(speedup)
-        return self._make(budget.search(speedup, self._choose))
+        cuts = list(map(self._make, budget.search(speedup, self._choose)))
+        return max(cuts, key=self._agreement) if len(cuts) > 1 else cuts[0]
+
+    def _agreement(self, rebuilt: Rebuilt) -> float:
+        """On fitted examples, so that the held-out ones never choose a result."""
+        runner = judge.runner_of(rebuilt.structure.network)
+        found = self.judge.agreements(self._fitted.part(0, _USUAL_SAMPLE), runner)
+        return min(agreement.value for agreement in found)
 
     def result(
         self, rebuilt: Rebuilt, asked: str, stopped: str | None = None

@@ -140,14 +140,27 @@ class SpeedBudget(Options):
             "larger batch, where fixed costs count for less."
         )
 
-    def search(self, speedup: float, choose: Chooser) -> Edits:
-        """The mildest cut that measures fast enough.
+    def search(self, speedup: float, choose: Chooser) -> list[Edits]:
+        """The mildest cut that measures fast enough, and perhaps a rival to it.
+
+        Errors are predicted for one edit at a time, and the refit makes up for more of
+        a dropped block than that shows. So where a cut drops blocks and makes other
+        edits too, the mildest cut that only drops blocks is worth repairing as well.
 
         Args:
             speedup: How many times as fast the model must be.
             choose: Gives the best of some options, for a predicted share of the time.
         """
         self._time_layers(speedup, choose)
+        best = self._mildest(speedup, choose)
+        if best is None:
+            raise self._unreachable(speedup)
+        is_mixed = best.dropped and (best.ranks or not best.keep.all())
+        rival = self._only("depth")._mildest(speedup, choose) if is_mixed else None
+        return [best] if rival is None else [best, rival]
+
+    def _mildest(self, speedup: float, choose: Chooser) -> Edits | None:
+        """Times cuts and corrects their share. None if none is fast enough."""
         target = share = 1 / (_AIM * speedup)
         low, high, best = 0.0, 1.0, None
         with progress.if_slow("timing cuts", _TRIES, "cut") as bar:
@@ -170,9 +183,7 @@ class SpeedBudget(Options):
                 )
                 bar.advance()
         best = choose(self, 0) if best is None else best
-        if not self._speedup(best, speedup) >= speedup:
-            raise self._unreachable(speedup)
-        return best
+        return best if self._speedup(best, speedup) >= speedup else None
 
     def _speedup(self, edits: Edits, wanted: float) -> float:
         """How many times as fast a cut is. NaN if the runtime crashes on it."""

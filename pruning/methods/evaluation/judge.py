@@ -133,7 +133,7 @@ class Judge:
 
     def __call__(self, network: Network, runner: Runner | None = None) -> Judgement:
         """Judges a model, or what a `runner` computes in its place."""
-        agreements = self.agreements(self._held_out, runner or _runner(network))
+        agreements = self.agreements(self._held_out, runner or runner_of(network))
         validated = 0 if self._validation is None else self._validation.size()
         changes = self.changes(network, runner)
         return Judgement(agreements, self._held_out.size, changes, validated)
@@ -187,6 +187,7 @@ class Judge:
         return backend.compiled_if_reused(run, network.model.variables)
 
 
-def _runner(network: Network) -> Runner:
+def runner_of(network: Network) -> Runner:
+    """Runs a network on a batch of inputs."""
     predict = backend.compiled_if_reused(network.predict, network.model.variables)
     return lambda inputs: list(map(to_numpy, predict(inputs)))

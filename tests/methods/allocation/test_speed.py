@@ -9,6 +9,7 @@ from tests import zoo
 from unitprune.backend import litert
 from unitprune.backend.macs import counter
 from unitprune.graph.groups import discovery
+from unitprune.graph.surgery.edits import Edits
 from unitprune.inputs.examples import Chunk
 from unitprune.methods.allocation import cost_model, latency
 from unitprune.methods.allocation.decisions import EDITS, Candidates
@@ -180,3 +181,47 @@ def test_timing_stops_once_the_ratio_is_known(monkeypatch):
     assert len(steady) == 20
     assert 100 <= len(noisy) <= 220  # (1.25 * 0.1 / 0.01) ** 2 is 156.
     assert timing.Ratio.of(noisy).median == pytest.approx(1.5, abs=0.03)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_of_two_cuts_that_are_fast_enough_the_truer_is_kept(
+    machine, monkeypatch, order
+):
+    """One block adds nothing, and the other makes all the difference."""
+    x = inputs = keras.Input((8,))
+    for name, initializer in (("idle", "zeros"), ("needed", "he_normal")):
+        hidden = keras.layers.Dense(64, "relu", kernel_initializer="he_normal")(x)
+        x = x + keras.layers.Dense(8, kernel_initializer=initializer, name=name)(hidden)
+    model = zoo.head(inputs, x)
+
+    def each_block(budget, *_):
+        keep = budget._structure.keep_all()
+        blocks = [x.subject for x in budget.decisions if x.edit == "depth"]
+        return [Edits(keep, dropped=[block]) for block in blocks][::order]
+
+    monkeypatch.setattr(SpeedBudget, "search", each_block)
+
+    plan = unitprune.prune(model, zoo.batch(model, 400)[0], speedup=1.2).plan
+
+    assert plan.dropped == ("idle",)
+
+
+def test_a_mixed_cut_has_a_rival_that_only_drops_blocks(machine, monkeypatch):
+    x = inputs = keras.Input((32,))
+    for scale in (0.001, 1, 1, 1):
+        hidden = keras.layers.Dense(32, "tanh")(x)
+        initializer = keras.initializers.VarianceScaling(scale)
+        x = x + keras.layers.Dense(32, kernel_initializer=initializer)(hidden)
+    model, search, found = zoo.head(inputs, x), SpeedBudget.search, []
+
+    def spy(*args):
+        found.extend(search(*args))
+        return found
+
+    monkeypatch.setattr(SpeedBudget, "search", spy)
+
+    unitprune.prune(model, zoo.batch(model, 400)[0], speedup=1.5)
+
+    mixed, rival = found
+    assert mixed.dropped and (mixed.ranks or not mixed.keep.all())
+    assert len(rival.dropped) == 2 and not rival.ranks and rival.keep.all()
