@@ -52,8 +52,8 @@ SABOTAGES = {
         "before_call(tf.train.CheckpointManager, 'save', 2, fill_the_disk)"
     ),
     "disk full at the end": (
-        "from unitprune.graph import shrink; before_call(shrink, 'shrink', 1, "
-        "fill_the_disk)"
+        "from unitprune.graph.surgery import shrink; "
+        "before_call(shrink, 'shrink', 1, fill_the_disk)"
     ),
 }
 
