@@ -18,7 +18,7 @@ from unitprune.methods.repair.registry import RepairFunction, repair_name
 from unitprune.methods.scoring import registry
 from unitprune.methods.task.outputs import KINDS
 from unitprune.oneshot.job import Job, Method
-from unitprune.utils import checks
+from unitprune.utils import checks, names
 
 _USUAL_BATCH = 32
 _NOUNS = {"macs": "MACs", "params": "parameters", "units": "units"}
@@ -116,7 +116,7 @@ def prune(
         registry.find_scorer("reconstruction" if scorer is None else scorer),
         allocation,
         repair_name(repair),
-        [exclude] if isinstance(exclude, str) else list(exclude or ()),
+        names.listed(exclude),
         allow_inexact,
         round_to,
         seed,

@@ -62,3 +62,8 @@ class Names(Generic[Item]):
 def is_inside(path: str, name: str) -> bool:
     """Whether a path leads through a nested model that has this name or path."""
     return f"/{name}/" in f"/{path}"
+
+
+def listed(names: str | Iterable[str] | None) -> list[str]:
+    """One name, several or none, as a list."""
+    return [names] if isinstance(names, str) else list(names or ())

@@ -14,7 +14,7 @@ from unitprune.graph.groups.structure import Group, Structure
 from unitprune.graph.surgery import splits
 from unitprune.graph.surgery.edits import Edits
 from unitprune.methods.scoring import layer_choice
-from unitprune.utils import checks
+from unitprune.utils import checks, names
 
 EDITS = ("width", "rank", "depth")
 # The size of a layer that is not split.
@@ -47,7 +47,7 @@ class Candidates:
         inexact: bool = False,
     ) -> "Candidates":
         """All that these edits can change, apart from the excluded layers."""
-        exclude = [exclude] if isinstance(exclude, str) else list(exclude or ())
+        exclude = names.listed(exclude)
         groups = layer_choice.free_groups(structure, exclude, inexact)
         spared = {node for name in exclude for node in _nodes_named(structure, name)}
         layers = splits.splittable(structure) if "rank" in edits else []

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from unitprune.graph.groups.structure import Group, Structure
+from unitprune.utils.names import listed
 
 Layers = str | Sequence[str]
 
@@ -63,7 +64,7 @@ def free_groups(
 ) -> list[Group]:
     """The groups that may lose units. `exclude` names layers, or nested models."""
     excluded = ~structure.keep_all()
-    for name in [exclude] if isinstance(exclude, str) else exclude or ():
+    for name in listed(exclude):
         for ids in _units_named(structure, name):
             excluded[ids] = True
     return [

@@ -12,6 +12,7 @@ from unitprune.recipes.runtime import selectors
 from unitprune.recipes.runtime.action import Action, Context
 from unitprune.recipes.runtime.schedules import Timing
 from unitprune.utils import checks
+from unitprune.utils.names import listed
 
 
 def _no_bool(value: Any) -> Any:
@@ -21,7 +22,7 @@ def _no_bool(value: Any) -> Any:
 
 
 def _selectors(value: Any) -> Any:
-    for entry in selectors.entries(value):
+    for entry in listed(value):
         selectors.compiled(entry)
     return value
 

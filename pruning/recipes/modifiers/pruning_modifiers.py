@@ -21,6 +21,7 @@ from unitprune.recipes.runtime.patterns import Pattern, read_mask_type
 from unitprune.recipes.runtime.schedules import Gradual
 from unitprune.recipes.runtime.selectors import Parameter
 from unitprune.recipes.runtime.sparsifier import Pruning, Sparsifier
+from unitprune.utils.names import listed
 
 FROM_PARAM = "__FROM_PARAM__"
 Sparsity = Annotated[Number, pydantic.Field(gt=0, lt=1)]
@@ -135,7 +136,7 @@ class _Magnitude(Modifier):
         for final, params in self._finals.items():
             for parameter in self._select(context, params):
                 chosen.setdefault(parameter, final)
-            names = list(filter(selectors.is_name, selectors.entries(params)))
+            names = list(filter(selectors.is_name, listed(params)))
             named.update(selectors.select(context.parameters, names))
         if self.mask_type == "filter":
             found = filters.filter_targets(context.structure, chosen, named)
@@ -147,7 +148,7 @@ class _Magnitude(Modifier):
 
     def _select(self, context: Context, params: Params) -> list[Parameter]:
         """For `filter`, recurrent layers count as prunable, since they can shrink."""
-        among, entries = context.parameters, selectors.entries(params)
+        among, entries = context.parameters, listed(params)
         rest = [entry for entry in entries if entry.upper() != selectors.ALL_PRUNABLE]
         if self.mask_type != "filter" or rest == entries:
             return selectors.select(among, entries)

@@ -12,7 +12,7 @@ import regex
 
 from unitprune.backend import sublayers
 from unitprune.utils import checks
-from unitprune.utils.names import Names
+from unitprune.utils.names import Names, listed
 
 ALL, ALL_PRUNABLE = "__ALL__", "__ALL_PRUNABLE__"
 _REGEX = "re:"
@@ -93,11 +93,6 @@ def parameters(model: keras.Model) -> list[Parameter]:
     ]
 
 
-def entries(params: str | Sequence[str]) -> list[str]:
-    """One selector or several, as a list."""
-    return [params] if isinstance(params, str) else list(params)
-
-
 def is_name(entry: str) -> bool:
     """Whether a selector spells out a name, and is no keyword or expression."""
     return not entry.startswith(_REGEX) and entry.upper() not in (ALL, ALL_PRUNABLE)
@@ -125,7 +120,7 @@ def select(
     paths = ((name, p) for p in among for name in p.aliases)
     by_name = Names("parameter", paths, separators="./")
     chosen: set[Parameter] = set()
-    for entry in entries(params):
+    for entry in listed(params):
         if is_name(entry):
             matches = by_name.find(entry)
         elif pattern := compiled(entry):
