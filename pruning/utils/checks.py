@@ -4,6 +4,7 @@ import difflib
 import math
 import numbers
 import os
+import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -122,3 +123,11 @@ def unknown(kind: str, name: Any, known: Iterable[str]) -> str:
     hint = f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
     choices = listing(by_lower_case.values())
     return f"Unknown {kind} {name!r}.{hint} Choose from: {choices}."
+
+
+def cause(error: Exception) -> str:
+    """The first line of an error that says what went wrong, to quote in a message."""
+    lines = re.sub(r"\x1b\[\d+m", "", str(error)).strip().splitlines()
+    # Keras opens with the name of the layer, and gives the cause in bold.
+    telling = (x for x in lines if x and not x.startswith("Exception encountered"))
+    return next(telling, type(error).__name__)[:300]

@@ -227,16 +227,16 @@ def test_norms_that_mix_are_inexact_and_run_on_the_kept_units(make, kept):
     assert "mixes the units" in groups(model)["a"].inexact
 
 
-def test_inexact_groups_go_only_when_asked():
+def test_inexact_groups_stay_when_they_are_forbidden():
     model = zoo.chain(
         (4,), layers.Dense(16), layers.LayerNormalization(), layers.Dense(3)
     )
     x = zoo.batch(model, 200)[0]
 
     with pytest.raises(ValueError, match="cannot be reached"):
-        unitprune.prune(model, x, keep_macs=0.5)
+        unitprune.prune(model, x, keep_macs=0.5, edits="width", allow_inexact=False)
     assert (
-        unitprune.prune(model, x, keep_macs=0.5, allow_inexact=True)
+        unitprune.prune(model, x, keep_macs=0.5, edits="width", allow_inexact=True)
         .model.layers[0]
         .units
         == 8

@@ -10,6 +10,7 @@ from unitprune.backend import keras_internals, sublayers
 from unitprune.backend.tensors import to_numpy
 from unitprune.graph.execution import vocabularies
 from unitprune.graph.groups.structure import Keep, Structure
+from unitprune.utils import checks
 
 _LIVE_SETTINGS = ("activation", "_initializer", "_regularizer", "_constraint")
 
@@ -42,7 +43,7 @@ def copy_op(old: Any, changes: dict[str, Any]) -> Any:
         raise ValueError(
             f"Cannot copy layer {old.name!r} ({type(old).__name__}) from its config. "
             "Give it a `get_config` that its `from_config` accepts. "
-            f"({str(error).strip().splitlines()[0]})"
+            f"({checks.cause(error)})"
         ) from error
 
 

@@ -168,7 +168,7 @@ def _trace(
             warnings.simplefilter("ignore")
             view = keras.Model(inputs, call(copy, *args, **kwargs), name=layer.name)
     except Exception as error:  # A user's `call` can raise anything.
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:160]
+        cause = checks.cause(error)
         raise CannotOpen(f"has a `call` that cannot be traced ({cause})") from None
     if scope.state_mapping:
         losses.append(DRAWS)

@@ -12,6 +12,7 @@ from unitprune.methods.evaluation.metrics import Batch, Metric
 from unitprune.methods.task import by_output, evidence, losses
 from unitprune.methods.task.description import Task
 from unitprune.methods.task.outputs import Output
+from unitprune.utils import checks
 from unitprune.utils.workers import ALONE
 
 
@@ -131,7 +132,7 @@ def _prepare(metric: Metric, batch: Batch) -> None:
             f"Cannot compute {metric.name} from labels of shape {tuple(given.shape)} "
             f"and output {output.name!r} of shape "
             f"{tuple(batch.values[metric.index].shape)}. Check the labels, or name "
-            f"another `metric`. ({str(error).strip().splitlines()[0][:300]})"
+            f"another `metric`. ({checks.cause(error)})"
         ) from error
     if metric.higher_is_better is None and output.kind != "discrete":
         ideal = _ideal(output, given, batch.values[metric.index])

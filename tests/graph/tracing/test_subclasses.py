@@ -128,7 +128,7 @@ def test_a_train_step_is_reported():
     [
         (lambda self, x, training: x * float(np.std(x)), "cannot be traced"),
         (
-            lambda self, x, training: x * x.shape[0] if x.shape[0] else x,
+            lambda self, x, training: x + x.shape[0] if x.shape[0] else x,
             "computes something else",
         ),
     ],
