@@ -406,7 +406,7 @@ def test_convolutions_are_spared_slight_cuts_unless_the_budget_needs_them(
     model = keras.Model(inputs, x)
 
     report = unitprune.prune(
-        model, zoo.batch(model, 60)[0], keep_macs=share, repair="none"
+        model, zoo.batch(model, 60)[0], keep_macs=share, edits="width", repair="none"
     ).report
 
     assert 0.98 * share <= report.after.macs / report.before.macs <= share

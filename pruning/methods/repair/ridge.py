@@ -187,15 +187,27 @@ def _conjugate_gradients(
         moved = _matmul(x, direction[:-1])
         moved += direction[-1]
         ridge_curvature = ridge * _column_dots(direction[:-1], direction[:-1])
-        step = _line_search(
-            error, moved, problem, _column_dots(slope, direction), ridge_curvature
-        )
+        descent = _column_dots(slope, direction)
+        step = _line_search(error, moved, problem, descent, ridge_curvature)
+        # The search sees only some rows, and can overshoot by far for an output that
+        # is seldom active. The step for the steepest possible curve never does.
+        before = _objective(visible, total, ridge)
+        visible = _visible_error(error - step * moved, problem.ceiling)
+        is_better = _objective(visible, total + step * direction, ridge) <= before
+        safe = descent / (_column_dots(moved, moved) + ridge_curvature + 1e-30)
+        step = np.where(is_better, step, safe)
         total = total + step * direction
         if number + 1 < _RELU_STEPS:
             moved *= step
             error -= moved
             visible = _visible_error(error, problem.ceiling)
     return total[:-1], total[-1]
+
+
+def _objective(visible: np.ndarray, change: np.ndarray, ridge: float) -> np.ndarray:
+    """What each output minimises. The last row of `change` is the bias."""
+    weights = change[:-1]
+    return _column_dots(visible, visible) + ridge * _column_dots(weights, weights)
 
 
 def _line_search(

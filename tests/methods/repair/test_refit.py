@@ -183,3 +183,21 @@ def test_criteria_by_hand(name, expected):
     scores = registry.score(registry.find_scorer(name), statistics, structure.groups[0])
 
     np.testing.assert_allclose(scores, expected, atol=1e-5)
+
+
+def test_rare_large_rows_do_not_make_a_relu_fit_diverge():
+    """Deep networks have such rows, as at an image's corner."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(12000, 12)).astype("float32")
+    x[rng.choice(len(x), 8)] *= 100
+    weights, bias = rng.normal(size=(12, 50)).astype("float32"), np.full(50, -9, "f")
+    target = np.maximum(x @ (weights + 0.3 * rng.normal(size=weights.shape)) + bias, 0)
+    ceiling = np.where(target > 0, np.float32(np.inf), np.float32(0))
+    problem = ridge.Problem(target.astype("float32"), ceiling, 1500, True)
+
+    fitted = ridge.solve(x.copy(), weights, bias, problem)
+
+    def errors(weights, bias):
+        return np.square(np.maximum(x @ weights + bias, 0) - target).sum(axis=0)
+
+    assert (errors(*fitted) < errors(weights, bias)).all()
