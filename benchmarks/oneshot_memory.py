@@ -39,6 +39,7 @@ def main() -> None:
         model,
         batches,
         keep_macs=0.5,
+        edits="width",
         max_examples=args.max_examples,
         check_scaling=not is_vgg,
     )

@@ -140,7 +140,8 @@ def test_a_count_wins_and_a_factor_of_zero_does_nothing():
         *(({"pruning_factor": f}, "less than 1") for f in (1, -0.1, "0.5", np.nan)),
         *(({"pruning_count": c}, "at least 1") for c in (0, 1.0, True)),
         ({"pruning_count": 4}, "the most is 3"),
-        ({"is_bp": "False"}, "True or False"),
+        ({"is_bp": "False"}, "Unknown repair 'False'"),
+        ({"is_bp": 2}, "True or False"),
         ({"pruning_method": "size"}, "Unknown scorer"),
     ],
 )
