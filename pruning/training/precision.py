@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import pathlib
 from collections.abc import Iterator
 from typing import Any
@@ -17,6 +18,14 @@ _REWRITE = "auto_mixed_precision_onednn_bfloat16"
 _VECTOR = 16
 _FLAGS = {"avx512_bf16", "amx_bf16"}
 _PROCESSOR = pathlib.Path("/proc/cpuinfo")
+_LIMITS_WITHOUT_BFLOAT16 = (
+    "SSE41",
+    "AVX",
+    "AVX2",
+    "AVX2_VNNI",
+    "AVX512_CORE",
+    "AVX512_CORE_VNNI",
+)
 _DEPTHWISE = (
     keras.layers.DepthwiseConv1D,
     keras.layers.DepthwiseConv2D,
@@ -25,7 +34,9 @@ _DEPTHWISE = (
 
 
 def has_bfloat16() -> bool:
-    """Whether Linux says that the processor multiplies bfloat16 itself."""
+    """Whether the processor multiplies bfloat16 itself, and oneDNN may use that."""
+    if os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() in _LIMITS_WITHOUT_BFLOAT16:
+        return False
     return _PROCESSOR.exists() and bool(_FLAGS & set(_PROCESSOR.read_text().split()))
 
 

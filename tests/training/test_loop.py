@@ -81,6 +81,13 @@ def trained_dense(mixed):
     return np.concatenate([w.ravel() for w in model.get_weights()])
 
 
+def test_a_limit_on_onednn_rules_out_bfloat16(monkeypatch):
+    monkeypatch.setattr(precision, "_FLAGS", {"processor"})  # Every Linux has that.
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "avx2")
+
+    assert not precision.has_bfloat16()
+
+
 @pytest.mark.skipif(not precision.has_bfloat16(), reason="It needs bfloat16.")
 def test_mixed_precision_rounds_the_products_and_is_then_off_again():
     before, mixed, after = map(trained_dense, (False, True, False))
