@@ -351,9 +351,10 @@ def test_wrongly_scaled_data_is_refused_unless_overridden(scale):
     ):
         unitprune.prune(model, scale(x[:100]), keep_macs=0.5)
 
-    assert unitprune.prune(
+    report = unitprune.prune(
         model, scale(x[:100]), keep_macs=0.5, check_scaling=False
-    ).plan.keep
+    ).report
+    assert report.after.macs <= 0.5 * report.before.macs
 
 
 def test_raw_pixels_are_refused_without_batch_norm_too(digits_run, no_long_work):
