@@ -51,7 +51,7 @@ class Export:
     @property
     def metric_name(self) -> str | None:
         """The first output's metric, if there was validation data."""
-        return next((change.name for change in self.judgement.changes), None)
+        return self.judgement.metric_name
 
     @property
     def metrics(self) -> tuple[float, float] | None:

@@ -87,7 +87,7 @@ class Report:
     @property
     def metric_name(self) -> str | None:
         """The first output's metric, if there was validation data."""
-        return next((change.name for change in self.judgement.changes), None)
+        return self.judgement.metric_name
 
     def judged_anew(
         self, judgement: Judgement, step: str, stopped: str | None

@@ -66,6 +66,11 @@ class Judgement:
     validated: int = 0
 
     @property
+    def metric_name(self) -> str | None:
+        """The name of the first output's metric, if it was measured."""
+        return next((change.name for change in self.changes), None)
+
+    @property
     def first_metric(self) -> tuple[float | None, float | None]:
         """The first output's metric before and after, if it was measured."""
         return next(((x.before, x.after) for x in self.changes), (None, None))
