@@ -34,7 +34,7 @@ _FEWEST_PROBES, _PROBE_OUTPUT_BYTES = 8, 48 * 2**20
 _CHOOSING_EXAMPLES, _CHOOSING_MACS = 384, 4e11
 # Each edit is measured alone, with a local repair. The refit of all layers then makes
 # up for more of some kinds than of others. A lower weight favours a kind.
-_EDIT_WEIGHTS = {"width": 1.0, "rank": 0.5, "depth": 1.0}
+_EDIT_WEIGHTS = {"width": 1.0, "rank": 0.7, "depth": 1.0}
 
 
 class Planner:

@@ -179,13 +179,12 @@ class Job:
         )
         budget.require(speedup)
         cuts = list(map(self._make, budget.search(speedup, self._choose)))
-        return max(cuts, key=self._agreement) if len(cuts) > 1 else cuts[0]
-
-    def _agreement(self, rebuilt: Rebuilt) -> float:
-        """On fitted examples, so that the held-out ones never choose a result."""
-        runner = judge.runner_of(rebuilt.structure.network)
-        found = self.judge.agreements(self._fitted.part(0, _USUAL_SAMPLE), runner)
-        return min(agreement.value for agreement in found)
+        if len(cuts) == 1:
+            return cuts[0]
+        # On fitted examples, so that the held-out ones never choose a result.
+        runners = [judge.runner_of(cut.structure.network) for cut in cuts]
+        distances = self.judge.distances(self._fitted.part(0, _USUAL_SAMPLE), runners)
+        return cuts[int(np.argmin(distances))]
 
     def result(
         self, rebuilt: Rebuilt, asked: str, stopped: str | None = None

@@ -16,8 +16,10 @@ from unitprune.methods.allocation.problem import AllocationProblem, ByOption
 from unitprune.utils import checks
 
 # A convolution whose width is not a multiple of 8 runs slower. So small cuts (under
-# 25%) go to a multiple of 8, or are skipped.
+# 25%) go to a multiple of 8, or are skipped. One that was built in multiples of 64
+# stays a multiple of 16, which is what AVX-512 computes at once.
 _DEEP_ENOUGH, _VECTOR = 0.75, 8
+_WIDE, _WIDE_VECTOR = 64, 16
 # Narrower groups may take any width, if the usual ones cannot meet a budget.
 _ALWAYS_ROUNDED = 128
 # A refusal names the costliest layers that stay whole, down to this share.
@@ -43,9 +45,11 @@ def _is_convolved(structure: Structure, group: Group) -> bool:
 def _worthwhile(widths: np.ndarray) -> np.ndarray:
     """Without the slight cuts to an odd width, which make a convolution slower."""
     whole = widths[-1]
-    return widths[
-        (widths <= _DEEP_ENOUGH * whole) | (widths % _VECTOR == 0) | (widths == whole)
-    ]
+    if whole % _WIDE == 0:
+        is_fast = (widths % _WIDE_VECTOR == 0) | (widths < _WIDE_VECTOR)
+    else:
+        is_fast = (widths % _VECTOR == 0) | (widths <= _DEEP_ENOUGH * whole)
+    return widths[is_fast | (widths == whole)]
 
 
 class Options:

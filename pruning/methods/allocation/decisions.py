@@ -119,7 +119,7 @@ def allowed_ranks(split: splits.Split, round_to: int | None) -> np.ndarray:
         whole / (per_rank + _LEAST_MACS_PER_VALUE * first),
     )
     if round_to is None:
-        round_to = 16 if most >= 192 else 8 if most >= 48 else 4 if most >= 16 else 1
+        round_to = 16 if most >= 48 else 8 if most >= 32 else 4 if most >= 16 else 1
     return np.append(np.arange(round_to, math.floor(most) + 1, round_to), UNSPLIT)
 
 

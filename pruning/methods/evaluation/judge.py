@@ -5,10 +5,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from unitprune import backend
 from unitprune.backend.tensors import Tensor, to_numpy
@@ -166,6 +167,17 @@ class Judge:
             for tally, tensors in zip(tallies, found, strict=True):
                 tally.add(*map(to_numpy, tensors))
         return tuple(tallies[index].result() for index in self._task.order)
+
+    def distances(self, data: Chunk, runners: Sequence[Runner]) -> np.ndarray:
+        """Each runner's distance from the full model, summed over outputs and data."""
+        totals = np.zeros(len(runners))
+        for chunk, references, counting in self._references(data):
+            for index, runner in enumerate(runners):
+                terms = self._task.outputs, references, runner(chunk.inputs), counting
+                for output, old, new, counts in zip(*terms, strict=True):
+                    each = output.distance(old, keras.ops.convert_to_tensor(new))
+                    totals[index] += to_numpy(each)[to_numpy(counts)].sum()
+        return totals
 
     def _references(self, data: Chunk | Examples) -> Iterator[tuple[Chunk, Any, Any]]:
         network = self._task.network
