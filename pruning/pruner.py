@@ -16,7 +16,6 @@ from unitprune.graph.groups import discovery
 from unitprune.graph.groups.structure import Group, Structure
 from unitprune.graph.surgery import planning
 from unitprune.graph.surgery.plan import Plan
-from unitprune.inputs.examples import Examples
 from unitprune.methods import masks
 from unitprune.methods.repair import apply, biases, mean
 from unitprune.methods.repair import registry as repairs
@@ -74,7 +73,8 @@ class UnitPruner:
         self.model, self.pruning_method = model, pruning_method
         self.repair = repairs.repair_name(is_bp if repair is None else repair)
         self._resolve(None, None)
-        self._collector, self._seed = _collector(model, subset_val, loss, seed), seed
+        checks.seed(seed)
+        self._collector, self._seed = Collector.of(model, subset_val, loss), seed
         self._structure = self._collector.structure
         # Now, so that a training step that is traced later obeys every later cut.
         masks.attach(self._structure, (g for g in self._structure.groups if g.maskable))
@@ -200,7 +200,8 @@ def get_pruning_measurements(
         [units]. Where a group is measured at several tensors, as a residual
         stream is, the last two are [tensors, units].
     """
-    collector = _collector(model, subset_val, loss, seed)
+    checks.seed(seed)
+    collector = Collector.of(model, subset_val, loss)
     layers = choose_layers(collector.structure, layers2prune)
     statistics = Statistics(collector, list(layers.values()), seed)
     scores = {
@@ -227,6 +228,7 @@ def prune_model_with_scores(
     pruning_count: int | Mapping[str, int] | None = None,
     mean_values: Mapping[str, Any] | None = None,
     data: Any = None,
+    input_shapes: Mapping[str, Any] | None = None,
 ) -> dict[str, list[np.ndarray]]:
     """Masks layers in place, in the order given, by scores that are already known.
 
@@ -239,11 +241,16 @@ def prune_model_with_scores(
         pruning_count: The total as a number, which wins. It may be 0.
         mean_values: From `get_pruning_measurements`. Needed with `is_bp`.
         data: Examples, needed only where the model leaves its input size open.
+        input_shapes: Each layer's, as code for google-research/deadunits passes them,
+            by name or in the place of `data`. They are not needed.
 
     Returns:
         `[scores, mask]` for each layer. A mask is 1 for the units that stay.
     """
     checks.booleans(is_bp=is_bp)
+    both_by_layer = isinstance(data, Mapping) and isinstance(scores, Mapping)
+    if both_by_layer and data.keys() & scores.keys():
+        data = None  # These are `input_shapes`.
     structure, _ = discovery.open_model(model, data)
     layers = choose_layers(structure, layers2prune)
     # The whole cut is worked out first, so that bad input leaves the model as it is.
@@ -276,12 +283,6 @@ def process_layers2prune(
     `midconv`, `lastconv` and `firstdense`.
     """
     return list(choose_layers(discovery.open_model(model, data)[0], layers2prune))
-
-
-def _collector(model: keras.Model, data: Any, loss: Any, seed: int) -> Collector:
-    checks.seed(seed)
-    examples = Examples(model, data)
-    return Collector(discovery.open_model(model, examples)[0], examples, loss)
 
 
 def _total(group: Group, factor: Any, count: Any, smallest_count: int) -> int:

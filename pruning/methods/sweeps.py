@@ -14,9 +14,10 @@ from unitprune.backend.tensors import Tensor
 from unitprune.graph.execution.nodes import Node
 from unitprune.graph.groups.structure import Group, Keep, Structure
 from unitprune.inputs.examples import Examples
+from unitprune.methods.evaluation.altered import run_altered
 from unitprune.methods.evaluation.evaluator import loss_and_accuracy, require_finite
 from unitprune.methods.evaluation.metrics import Batch
-from unitprune.methods.repair import apply, mean, patterns
+from unitprune.methods.repair import mean, patterns
 from unitprune.methods.repair import registry as repairs
 from unitprune.methods.statistics.cache import Statistics
 from unitprune.methods.task.description import Targets, Task
@@ -268,7 +269,7 @@ class CutEvaluator:
                 total = linear.add_bias(product, shift[node])
                 x = linear.activate(total, structure.network.specs[tensor].dtype)
                 given[tensor] = chain[0]([x])[0] if len(chain) == 2 else x
-            outputs = apply.run_repaired(structure, given, kernels, shift)
+            outputs = run_altered(structure, given, kernels, shift)
             found.append(self._totals(labels, outputs))
         return found
 
@@ -283,7 +284,7 @@ class CutEvaluator:
         kernels, shifts = (
             dict(zip(self._consumers, x, strict=True)) for x in (kernels, shifts)
         )
-        outputs = apply.run_repaired(self._structure, known, kernels, shifts)
+        outputs = run_altered(self._structure, known, kernels, shifts)
         return self._totals(labels, outputs)
 
 

@@ -10,6 +10,9 @@ from unitprune.utils import checks
 Method = TypeVar("Method")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+# The modules that have registered anything, which another process must import too.
+MODULES: set[str] = set()
+
 
 class Registry(dict[str, Method], Generic[Method]):
     """One kind of method, by name.
@@ -38,6 +41,7 @@ class Registry(dict[str, Method], Generic[Method]):
         with gin.unlock_config(), gin.config.interactive_mode():
             configurable = gin.configurable(function)
         self[name], self._modules[name] = make(configurable), module
+        MODULES.add(module)
         return configurable
 
     def name_of(self, method: Any) -> str:

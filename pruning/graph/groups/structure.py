@@ -62,6 +62,11 @@ class Group:
         """Which of these unit ids are its own."""
         return (self.start <= ids) & (ids < self.start + self.width)
 
+    def places(self, ids: Ids) -> np.ndarray:
+        """Where its units lie among these ids, unit by unit."""
+        found = np.flatnonzero(self.holds(ids))
+        return found[np.argsort(ids[found], kind="stable")]
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Structure:
@@ -239,6 +244,18 @@ class Structure:
                 if sum(group.holds(units.ids).any() for units in operands) > 1:
                     return True
         return False
+
+    def norm_after(self, node: Node) -> Node | None:
+        """The batch norm that alone reads a product's outputs, and reads no others."""
+        reader = self.network.only_reader(node)
+        if reader is None or self.network.is_shared(reader):
+            return None
+        facts = self.facts[reader]
+        if facts.norm is None or facts.offset is None:
+            return None
+        rank = len(self.network.specs[reader.outputs[0]].shape)
+        is_along_units = (facts.offset.axis - self.linear(node).axis) % rank == 0
+        return reader if is_along_units else None
 
     def tap(self, consumer: Node) -> int:
         """The tensor where a consumer's units are measured: before any pooling."""

@@ -1,13 +1,13 @@
 """The two ways to make an edit with its repair: in a rebuilt copy, or by masks."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import keras
 import numpy as np
 
 from unitprune.backend import optimizer_slots
-from unitprune.backend.tensors import Tensor, to_numpy
+from unitprune.backend.tensors import to_numpy
 from unitprune.graph.execution.nodes import Node
 from unitprune.graph.groups.structure import Keep, Structure
 from unitprune.graph.surgery import copying, shrink
@@ -111,21 +111,6 @@ def mask_and_repair(structure: Structure, keep: Keep, repair: Repair | None) -> 
             average.assign_add(value - to_numpy(variable.value))
         variable.assign(value)
     masks.assign(structure, keep)
-
-
-def run_repaired(
-    structure: Structure,
-    known: Mapping[int, Tensor],
-    kernels: Mapping[Node, Tensor],
-    shifts: Mapping[Node, Tensor],
-    wanted: Sequence[int] | None = None,
-) -> Sequence[Tensor]:
-    """The model's outputs, or other tensors, with other kernels and shifted biases."""
-
-    def call(node: Node, xs: list[Tensor]) -> list[Tensor]:
-        return structure.call_with(node, xs, kernels, shifts)
-
-    return structure.network.run(known, wanted or structure.network.outputs, call)
 
 
 def _new_values(

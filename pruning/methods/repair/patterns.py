@@ -37,11 +37,9 @@ def find_pattern(
     if node.host or facts[node].activation != "linear":
         return Pattern(node, None, (), node, facts[node].activation in _RECTIFIERS)
 
-    end, norm, others = node, None, tuple[int, ...]()
+    norm, others = structure.norm_after(node), tuple[int, ...]()
+    end = norm or node
     reader = network.only_reader(end)
-    if reader and _is_own_norm(structure, reader, structure.linear(node).axis):
-        end = norm = reader
-        reader = network.only_reader(end)
     if reader and facts[reader].role is Role.POINTWISE and facts[reader].passes_shift:
         rest = tuple(tensor for tensor in reader.inputs if tensor != end.outputs[0])
         shape = network.specs[end.outputs[0]].shape
@@ -57,15 +55,6 @@ def find_pattern(
         after and after.role is Role.POINTWISE and after.activation in _RECTIFIERS
     )
     return Pattern(node, norm, others, end, rectified)
-
-
-def _is_own_norm(structure: Structure, node: Node, axis: int) -> bool:
-    """Whether a node is batch norm along `axis` that is used only here."""
-    facts, network = structure.facts[node], structure.network
-    if facts.norm is None or facts.offset is None or network.is_shared(node):
-        return False
-    rank = len(network.specs[node.outputs[0]].shape)
-    return (facts.offset.axis - axis) % rank == 0
 
 
 def rectified_pooling(structure: Structure, node: Node) -> list[Node]:

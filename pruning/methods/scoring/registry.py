@@ -1,15 +1,14 @@
 """Registers, finds and runs scorers."""
 
-import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import gin
 import numpy as np
 
 from unitprune.graph.groups.structure import Group
 from unitprune.methods.scoring.unit_stats import UnitStats
 from unitprune.methods.statistics.cache import Statistics
+from unitprune.utils.gin_references import without_gin
 from unitprune.utils.registries import Registry
 
 Scorer = Callable[[UnitStats], np.ndarray]
@@ -32,16 +31,6 @@ def scorer_name(scorer: Scorer) -> str:
     named = getattr(scorer, "func", scorer)
     name = getattr(named, "__name__", type(named).__name__)
     return "/".join([*without_gin(named)[0], name])
-
-
-def without_gin(function: Any) -> tuple[list[str], Any]:
-    """The scopes of a gin reference such as `@lo/mine`, and the function in it."""
-    scopes: list[str] = []
-    while getattr(function, "__globals__", None) is vars(gin.config):
-        # gin keeps them only in its wrapper's closure. The innermost are in force.
-        held = inspect.getclosurevars(function).nonlocals
-        scopes, function = held.get("scope_components", scopes), function.__wrapped__
-    return list(scopes), function
 
 
 def distinct_scorers(argument: str, methods: Iterable[str | Scorer]) -> list[Scorer]:

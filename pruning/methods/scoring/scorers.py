@@ -142,6 +142,31 @@ def variance(stats: UnitStats) -> np.ndarray:
 def gate_gradient(stats: UnitStats) -> np.ndarray:
     """The mean squared gradient of an example's loss at a gate on the unit.
 
-    Molchanov et al. 2019, "Importance Estimation for Neural Network Pruning".
+    Molchanov et al. 2019, "Importance Estimation for Neural Network Pruning". The
+    gate lies after the batch norm, if there is one, and before the nonlinearity.
     """
-    return stats.taylor.squared_rs
+    return stats.gate_gradients
+
+
+@register_scorer
+def apoz(stats: UnitStats) -> np.ndarray:
+    """The share of a unit's activations that are positive: after a ReLU, 1 - APoZ.
+
+    Hu et al. 2016, "Network Trimming", which prunes by the average percentage of zeros.
+    """
+    positive, count = np.zeros(stats.width), 0
+    for activations in stats.activations():
+        rows = activations.reshape(-1, stats.width)
+        positive += np.count_nonzero(rows > 0, axis=0)
+        count += len(rows)
+    return positive / count
+
+
+@register_scorer
+def oracle(stats: UnitStats) -> np.ndarray:
+    """The size of the measured change in the loss, if only this unit is removed.
+
+    Molchanov et al. 2017, "Pruning Convolutional Neural Networks for Resource
+    Efficient Inference". It runs the model once for each unit.
+    """
+    return np.abs(stats.loss_changes)

@@ -1,5 +1,6 @@
 """What a scorer may know about a group, measured only when it asks."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -55,6 +56,24 @@ class UnitStats:
         return self._statistics.taylor[self._group]
 
     @property
+    def gate_gradients(self) -> np.ndarray:
+        """The mean squared gradient at a gate before the nonlinearity, [units]."""
+        return self._statistics.gate_gradients[self._group]
+
+    @property
+    def loss_changes(self) -> np.ndarray:
+        """The measured change in the mean loss, if one unit is removed, [units]."""
+        return self._statistics.loss_changes(self._group).copy()
+
+    def activations(self) -> Iterator[np.ndarray]:
+        """The activations, to fold over: arrays [examples, *positions, units].
+
+        Each is one tensor's, for one chunk of the examples. A padded sequence comes
+        on its own, without its padding.
+        """
+        return self._statistics.stream.of(self._group)
+
+    @property
     def kernels(self) -> list[np.ndarray]:
         """The incoming weights in each producer, [inputs, units] each."""
         structure = self._structure
@@ -98,6 +117,4 @@ class UnitStats:
 def _by_unit(kernel: Any, axis: int, ids: Any, group: Group) -> np.ndarray:
     """A kernel as [units, weights]."""
     values = np.moveaxis(keras.ops.convert_to_numpy(kernel), axis, 0)
-    places = np.flatnonzero(group.holds(ids))
-    places = places[np.argsort(ids[places], kind="stable")]
-    return values[places].reshape(group.width, -1)
+    return values[group.places(ids)].reshape(group.width, -1)

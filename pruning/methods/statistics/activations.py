@@ -11,6 +11,7 @@ import scipy.sparse
 
 from unitprune import backend
 from unitprune.backend.tensors import Tensor, to_numpy
+from unitprune.graph.groups import discovery
 from unitprune.graph.groups.structure import Group, Structure
 from unitprune.inputs.examples import Chunk, Examples
 from unitprune.methods.statistics.gradients import gradients
@@ -57,6 +58,12 @@ class Collector:
     def __init__(self, structure: Structure, examples: Examples, loss: Any = None):
         self.structure, self.examples, self._loss = structure, examples, loss
         self._compiled: dict[Any, Callable[..., Any]] = {}
+
+    @classmethod
+    def of(cls, model: keras.Model, data: Any, loss: Any) -> "Collector":
+        """For a user's model and their data."""
+        examples = Examples(model, data)
+        return cls(discovery.open_model(model, examples)[0], examples, loss)
 
     @functools.cached_property
     def task(self) -> Task:

@@ -8,9 +8,10 @@ import numpy as np
 from unitprune.graph.execution.nodes import Node
 from unitprune.graph.groups.structure import Group
 from unitprune.methods import masks
-from unitprune.methods.statistics import covariance, sensitivity
+from unitprune.methods.statistics import ablation, covariance, gates, sensitivity
 from unitprune.methods.statistics.activations import Collector, Moments, Taylor
 from unitprune.methods.statistics.covariance import Covariance
+from unitprune.methods.statistics.streams import ActivationStream
 
 
 class Statistics:
@@ -41,6 +42,7 @@ class Statistics:
         wanted = {*self.structure.consumers_of(self.groups), *products}
         self._products = [node for node in self.structure.every_node if node in wanted]
         self._covariances: dict[Node, Covariance] | None = None
+        self._loss_changes: dict[Group, np.ndarray] = {}
 
     @functools.cached_property
     def moments(self) -> dict[Group, Moments]:
@@ -51,6 +53,26 @@ class Statistics:
     def taylor(self) -> dict[Group, Taylor]:
         """Each group's Taylor terms."""
         return self.collector.taylor(self.moments)
+
+    @functools.cached_property
+    def gate_gradients(self) -> dict[Group, np.ndarray]:
+        """Each group's mean squared gradient at its gates."""
+        return gates.squared_gradients(self.collector, self.groups)
+
+    @functools.cached_property
+    def stream(self) -> ActivationStream:
+        """Gives the activations themselves."""
+        return ActivationStream(self.structure, self.collector.examples)
+
+    def loss_changes(self, group: Group) -> np.ndarray:
+        """The change in the mean loss without each unit of a group."""
+        if group not in self._loss_changes:
+            # A unit that is masked, or zero on all the data, changes nothing.
+            is_active = self.moments[group].l2norm.any(axis=0) & self.keep[group.ids]
+            self._loss_changes[group] = ablation.loss_changes(
+                self.collector, group, np.flatnonzero(is_active)
+            )
+        return self._loss_changes[group]
 
     @property
     def covariances(self) -> dict[Node, Covariance]:

@@ -39,6 +39,7 @@ def gradients(
     outputs: Sequence[int],
     tensors: Sequence[int] = (),
     products: Sequence[Node] = (),
+    before_activations: bool = False,
 ) -> Gradients:
     """One forward and one backward pass.
 
@@ -49,6 +50,8 @@ def gradients(
         outputs: The tensors that it reads.
         tensors: Activations at which to take the gradient.
         products: Products at which to take it.
+        before_activations: Whether a tensor that a product makes is taken before
+            that layer's own activation.
     """
     network = structure.network
 
@@ -62,6 +65,11 @@ def gradients(
         }
 
         def call(node: Node, xs: list[Tensor]) -> list[Tensor]:
+            own, linear = node.outputs[0], structure.facts[node].linear
+            if before_activations and linear and own in gates:
+                total = linear.add_bias(linear.apply(xs[0]))
+                total = _gated(structure, own, total, *gates[own])
+                return [structure.finish(node, total, xs[0])]
             if node in added:
                 linear = structure.linear(node)
                 total = linear.add_bias(linear.apply(xs[0])) + added[node]

@@ -8,6 +8,7 @@ import keras
 from unitprune.backend import sublayers
 from unitprune.graph.groups.flow import Flow
 from unitprune.graph.tracing import subclasses
+from unitprune.utils import registries
 
 Rule = Callable[[Any, Flow], None]
 _RULES: dict[type | str, Rule] = {}
@@ -27,6 +28,7 @@ def rule(*kinds: type | str) -> Callable[[Rule], Rule]:
 
     def register(function: Rule) -> Rule:
         _RULES.update(dict.fromkeys(kinds, function))
+        registries.MODULES.add(function.__module__)
         subclasses.LEAF_CLASSES.update(x for x in kinds if isinstance(x, type))
         return function
 
