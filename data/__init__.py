@@ -1,7 +1,7 @@
 """Image datasets, as `tf.data` pipelines of `(float32 image, label)` batches."""
 
+from unitprune.data.catalog import UnknownDatasetError
 from unitprune.data.datasets import DatasetInfo, Datasets, get_datasets
-from unitprune.data.sources import UnknownDatasetError
 from unitprune.data.split import get_partition
 from unitprune.utils import lazy
 

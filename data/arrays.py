@@ -48,6 +48,27 @@ def read_arrays(path: pathlib.Path, model: keras.Model, validation: bool) -> Any
     return (x, y) if weights is None else (x, y, weights)
 
 
+def read_splits(path: pathlib.Path) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The inputs and labels of an .npz file's training split and its test split."""
+    with _reading(path):
+        stored = np.load(path, allow_pickle=False)
+    held = [] if isinstance(stored, np.ndarray) else stored.files
+    test = next((name for name in TEST_NAMES if _in_split(held, name)), "test")
+    wanted = {
+        f"{letter}_{split}": _first(_in_split(held, split), usual)
+        for split in ("train", test)
+        for letter, usual in (("x", _INPUTS), ("y", _LABELS))
+    }
+    if missing := [name for name, found in wanted.items() if found is None]:
+        raise ValueError(
+            f"{path} lacks {' and '.join(missing)}. It has {held}. Save it with "
+            "`np.savez(file, x_train=..., y_train=..., x_test=..., y_test=...)`."
+        )
+    with stored, _reading(path):
+        x_train, y_train, x_test, y_test = (stored[name] for name in wanted.values())
+    return [(x_train, y_train), (x_test, y_test)]
+
+
 @contextlib.contextmanager
 def _reading(path: pathlib.Path) -> Iterator[None]:
     try:

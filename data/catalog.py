@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import importlib
 import itertools
+import math
 import pathlib
 import tarfile
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,37 +23,86 @@ from unitprune.utils.lazy_tensorflow import tf
 _RECORDS_IN_FINGERPRINT = 256
 # With TFDS's own ten, a machine with no network hears so after over three minutes.
 _RETRIES = 4
+# Of the training split, for a dataset that has no other.
+_TEST_SHARE = 0.1
 _DOWNLOADER = "tensorflow_datasets.core.download.downloader"
 _FALSE_ALARM = "`FeatureConnector.dtype` is deprecated"  # TFDS itself uses it.
 _IMAGENET_ARCHIVES = ("ILSVRC2012_img_train.tar", "ILSVRC2012_img_val.tar")
 
 
-def open_tfds(
-    name: str, test_split: str, data_dir: str | None, size: int, small: bool = False
-) -> splits.Splits:
+class UnknownDatasetError(ValueError, AssertionError):
+    """No dataset has this name."""
+
+
+def open_tfds(name: str, data_dir: str | None, size: int) -> splits.Splits:
     """Opens a TFDS dataset, and downloads it first if it is not in `data_dir`.
 
     Args:
-        name: Its name in TFDS.
-        test_split: The split that serves for testing.
+        name: Its name in TFDS, with any config or version.
         data_dir: The TFDS folder. None means TFDS's default.
-        size: The side of its images, if they are `small`.
-        small: Whether the images have one size and fit in memory.
+        size: Not needed: images are resized afterwards.
     """
     import tensorflow_datasets as tfds  # Slow to import, and `digits` needs none.
 
-    builder = tfds.builder(name, data_dir=data_dir, try_gcs=False)
+    try:
+        builder = tfds.builder(name, data_dir=data_dir, try_gcs=False)
+    except tfds.core.DatasetNotFoundError:
+        raise UnknownDatasetError(name) from None
+    keys = _image_and_label(tfds, builder)
     if not builder.is_prepared() and not _is_readable(builder):
         _prepare(tfds, builder)
-    _require_splits(builder, ("train", test_split))
-    readers = [_Reader(tfds, builder, split) for split in ("train", test_split)]
-    train, test = (
-        splits.in_memory(r.count, functools.cache(functools.partial(r.arrays, size)))
-        if small
-        else splits.Split(r.count, r.records, _decode, r.fingerprint)
+    image, label = (builder.info.features[key] for key in keys)
+    # Photos may be grey or have transparency, whatever their feature declares.
+    shape = *image.shape[:2], 1 if image.shape[2] == 1 else 3
+    reader = functools.partial(_Reader, tfds, builder, keys, shape)
+    train = reader("train")
+    if test_split := _test_split(builder, reader):
+        readers = train, reader(test_split)
+    else:
+        held_out = max(1, round(_TEST_SHARE * train.count))
+        readers = train.part(0, -held_out), train.part(-held_out, None)
+    fits = None not in shape and (
+        train.count * math.prod(shape) <= splits.MOST_BYTES_IN_MEMORY
+    )
+    both = (
+        splits.in_memory(r.count, functools.cache(r.arrays))
+        if fits
+        else splits.Split(r.count, r.records, r.decode, r.fingerprint)
         for r in readers
     )
-    return splits.Splits(train, test, tuple(builder.info.features["label"].names))
+    return splits.Splits(next(both), next(both), tuple(label.names), shape)
+
+
+def _image_and_label(tfds: Any, builder: Any) -> tuple[str, str]:
+    """The names of the two features that classification needs."""
+    features = builder.info.features
+    kinds = tfds.features.Image, tfds.features.ClassLabel
+    for keys in (builder.info.supervised_keys, ("image", "label")):
+        pairs = zip(keys or (None, None), kinds, strict=False)
+        if isinstance(features, tfds.features.FeaturesDict) and all(
+            isinstance(key, str) and key in features and isinstance(features[key], kind)
+            for key, kind in pairs
+        ):
+            return keys[0], keys[1]
+    raise ValueError(
+        f"The TFDS dataset {builder.name!r} has no image with a class label. Choose an "
+        "image classification set, or a function that picks its features."
+    )
+
+
+def _test_split(builder: Any, reader: Callable[[str], _Reader]) -> str | None:
+    """The first split with a usual name that has labels. Hidden ones are -1."""
+    present = builder.info.splits
+    if builder.name == "imagenet2012":
+        _require_splits(builder, ("train", "validation"))
+        return "validation"
+    if not present:  # As under `tfds.testing.mock_data`.
+        return "test"
+    _require_splits(builder, ("train",))
+    for name in filter(present.__contains__, splits.TEST_NAMES):
+        if next(iter(reader(name).records(0, 1)))[1] >= 0:
+            return name
+    return None
 
 
 def _is_readable(builder: Any) -> bool:
@@ -63,7 +115,7 @@ def _is_readable(builder: Any) -> bool:
     return True
 
 
-def _require_splits(builder: Any, wanted: tuple[str, str]) -> None:
+def _require_splits(builder: Any, wanted: tuple[str, ...]) -> None:
     """TFDS takes ImageNet as prepared once any one of its archives has been."""
     present = builder.info.splits
     if present and (missing := [name for name in wanted if name not in present]):
@@ -97,7 +149,7 @@ def _require_prerequisites(name: str, manual: pathlib.Path, elsewhere: str) -> N
 
 
 def _prepare(tfds: Any, builder: Any) -> None:
-    root = pathlib.Path(builder.data_dir).parents[1]
+    root = pathlib.Path(builder.data_dir_root)
     elsewhere = (
         "If it is prepared elsewhere, set `get_datasets.data_dir` to that folder."
     )
@@ -125,18 +177,17 @@ def _prepare(tfds: Any, builder: Any) -> None:
         ) from error
 
 
-def _decode(record: tf.Tensor) -> tf.Tensor:
-    return tf.io.decode_image(record, channels=3, expand_animations=False)
-
-
 class _Reader:
-    """One split, in the order of its files."""
+    """One split, or a part of it, in the order of its files."""
 
-    def __init__(self, tfds: Any, builder: Any, split: str) -> None:
-        self._builder, self._split = builder, split
+    def __init__(
+        self, tfds: Any, builder: Any, keys: tuple[str, str], shape: Any, split: str
+    ) -> None:
+        self._builder, self._split, self._start = builder, split, 0
+        self._keys, self._shape = keys, shape
         self._options = {
             "decoders": tfds.decode.PartialDecoding(
-                {"image", "label"}, {"image": tfds.decode.SkipDecoding()}
+                set(keys), {keys[0]: tfds.decode.SkipDecoding()}
             ),
             # One file at a time, so that a slice is a run of the whole split.
             "read_config": tfds.ReadConfig(
@@ -151,25 +202,32 @@ class _Reader:
             else int(self._read(split).reduce(0, lambda count, _: count + 1))
         )
 
+    def part(self, start: int, stop: int | None) -> _Reader:
+        part, rows = copy.copy(self), range(self.count)[start:stop]
+        part._start, part.count = rows.start, len(rows)
+        return part
+
     def _read(self, split: str) -> tf.data.Dataset:
         with log_filters.hushed(_FALSE_ALARM):
             examples = self._builder.as_dataset(split=split, **self._options)
-        return examples.map(lambda example: (example["image"], example["label"]))
+        return examples.map(lambda example: tuple(example[key] for key in self._keys))
 
     def records(self, start: int, number: int) -> tf.data.Dataset:
+        start += self._start
         if self._sliceable:
             return self._read(f"{self._split}[{start}:{start + number}]")
         return splits.get_partition(self._read(self._split), start, number)
 
-    def arrays(
-        self, size: int, start: int, number: int
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def decode(self, record: tf.Tensor) -> tf.Tensor:
+        return tf.io.decode_image(record, self._shape[2], expand_animations=False)
+
+    def arrays(self, start: int, number: int) -> tuple[np.ndarray, np.ndarray]:
         @tf.autograph.experimental.do_not_convert
         def decode(
             records: tf.Tensor, labels: tf.Tensor
         ) -> tuple[tf.Tensor, tf.Tensor]:
-            images = tf.map_fn(_decode, records, fn_output_signature=tf.uint8)
-            return tf.ensure_shape(images, (None, size, size, 3)), labels
+            images = tf.map_fn(self.decode, records, fn_output_signature=tf.uint8)
+            return tf.ensure_shape(images, (None, *self._shape)), labels
 
         batches = self.records(start, number).batch(500).map(decode, tf.data.AUTOTUNE)
         images, labels = zip(*splits.untuned(batches).as_numpy_iterator(), strict=True)

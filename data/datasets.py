@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import logging
 import math
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,8 +13,8 @@ import gin
 import numpy as np
 
 from unitprune.data import scaling as scalings
+from unitprune.data import sources
 from unitprune.data.geometry import Geometry
-from unitprune.data.sources import Source, find_source
 from unitprune.data.split import Split, Splits, untuned
 from unitprune.utils import checks, files
 from unitprune.utils.lazy_tensorflow import tf
@@ -42,6 +41,7 @@ class DatasetInfo:
     class_names: tuple[str, ...]
     data_dir: str | None
     resize: str = "crop"
+    augmentation: tuple[str, ...] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +53,7 @@ class Sampling:
     batch_size: int
     shuffle_size: int
     num_parallel_calls: int
+    prefetch_n: int
     chunk_size: int
     val_disjoint: bool
     seed: int
@@ -186,7 +187,7 @@ class Datasets(Sequence["tf.data.Dataset"]):
                 ),
                 sampling.num_parallel_calls,
             )
-            .prefetch(2)
+            .prefetch(sampling.prefetch_n)
         )
 
     def _images(
@@ -196,8 +197,12 @@ class Datasets(Sequence["tf.data.Dataset"]):
         seed: tf.Tensor | None,
         rows: slice = slice(None),
     ) -> tf.Tensor:
-        size = self.info.image_shape[0]
-        pixels = self._geometry.batch(records, part.split.decode, size, seed, rows)
+        height, width, channels = self.info.image_shape
+        decode, size = part.split.decode, (height, width)
+        pixels = self._geometry.batch(records, decode, size, seed, rows)
+        if pixels.shape[-1] != channels:
+            to_grey, to_colour = tf.image.rgb_to_grayscale, tf.image.grayscale_to_rgb
+            pixels = to_grey(pixels) if channels == 1 else to_colour(pixels)
         return scalings.SCALINGS[self.info.scaling](pixels)
 
 
@@ -226,7 +231,7 @@ def _choose_parts(splits: Splits, sampling: Sampling) -> dict[str, Subset]:
 
 @gin.configurable
 def get_datasets(
-    dataset_name: str = "cifar10",
+    dataset_name: sources.Dataset = "cifar10",
     eval_size: int = 1000,
     val_size: int = 1000,
     batch_size: int = 32,
@@ -239,11 +244,16 @@ def get_datasets(
     image_size: int | None = None,
     scaling: str | None = None,
     resize: str | None = None,
+    channels: int | None = None,
+    augmentation: str | Sequence[str] | None = None,
+    prefetch_n: int | None = None,
 ) -> Datasets:
     """Opens a dataset.
 
     Args:
-        dataset_name: cifar10, imagenet, imagenet_vgg, cub200, digits or folder.
+        dataset_name: cifar10, imagenet, imagenet_vgg, cub200, digits or folder. Or any
+            image classification set in TFDS, an .npz file, or a function that returns
+            a training and a test `tf.data` dataset of `(image, label)`.
         eval_size: The size of `subset_test` and of `subset_val2`.
         val_size: The size of `subset_val`.
         batch_size: For `dataset_train` and `dataset_test`.
@@ -257,12 +267,16 @@ def get_datasets(
         image_size: The side of an image, if not the dataset's own.
         scaling: symmetric, unit, raw, imagenet or vgg, if not the dataset's own.
         resize: How photos reach that size: crop (the default) or stretch.
+        channels: 1 for grey images or 3 for colour, if not the dataset's own.
+        augmentation: "none", or any of "shift" or "crop", and "flip". None means the
+            dataset's own, which for your own data and TFDS names is "none".
+        prefetch_n: The training batches that are prepared ahead. None means 2.
 
     Returns:
         `dataset_train`, `dataset_test`, `subset_val` (to score on), `subset_test`
         and `subset_val2` (for the training loss). Only the first is random.
     """
-    source = find_source(dataset_name)
+    source = sources.find_source(dataset_name)
     checks.integers(1, eval_size=eval_size, val_size=val_size)
     checks.integers(1, batch_size=batch_size, shuffle_size=shuffle_size)
     checks.optional_integers(
@@ -271,40 +285,49 @@ def get_datasets(
     checks.paths(data_dir=data_dir or ".")
     checks.booleans(val_disjoint=val_disjoint)
     checks.seed(seed)
-    size, scaling = _image_format(dataset_name, source, image_size, scaling)
-    folder = None if data_dir is None else os.fspath(data_dir)
-    if folder and "://" not in folder:
-        folder = os.path.abspath(os.path.expanduser(folder))
-    geometry = source.geometry.resizing(resize)
-    splits = source.open(
-        folder, geometry.decoded_size(size) if source.resizable else size
-    )
-    shape = size, size, source.channels
+    checks.optional_integers(1, image_size=image_size, channels=channels)
+    checks.optional_integers(-1, prefetch_n=prefetch_n)
+    name, size = sources.name_of(dataset_name), image_size or source.size
+    if size != source.size and not source.resizable:
+        raise ValueError(
+            f"{name} has images of size {source.size} only, got `image_size` {size}."
+        )
+    if scaling is not None:  # Now, since opening may take long.
+        scalings.find_scaling(scaling, channels or source.channels)
+    folder = sources.locate(dataset_name, data_dir)
+    geometry = source.geometry.resizing(resize).augmenting(augmentation)
+    splits = source.open(folder, geometry.decoded_size(size))
+    shape = _image_shape(splits.shape, image_size, source.size, channels)
+    scaling = scaling or source.scaling or splits.scaling
+    scalings.find_scaling(scaling, shape[2])
     sampling = Sampling(
         eval_size=eval_size,
         val_size=val_size,
         batch_size=batch_size,
         shuffle_size=shuffle_size,
         num_parallel_calls=num_parallel_calls or tf.data.AUTOTUNE,
+        prefetch_n=2 if prefetch_n is None else prefetch_n,
         chunk_size=max(chunk_size or 0, 0),
         val_disjoint=val_disjoint,
         seed=seed,
     )
+    chosen = None if augmentation is None else geometry.augmentation
     info = DatasetInfo(
-        dataset_name, shape, scaling, splits.class_names, folder, geometry.resize
+        name, shape, scaling, splits.class_names, folder, geometry.resize, chosen
     )
     return Datasets(info, splits, geometry, sampling)
 
 
-def _image_format(
-    name: str, source: Source, size: int | None, scaling: str | None
-) -> tuple[int, str]:
-    size = source.size if size is None else size
-    scaling = source.scaling if scaling is None else scaling
-    checks.integers(1, image_size=size)
-    if size != source.size and not source.resizable:
+def _image_shape(
+    own: Sequence[Any], size: int | None, usual_size: int, channels: int | None
+) -> tuple[int, int, int]:
+    """Images of one shape keep it, unless a size other than their height is asked."""
+    height, width, own_channels = own
+    if None in (height, width) or size not in (None, height):
+        height = width = size or usual_size
+    if channels not in (None, own_channels) and {channels, own_channels} != {1, 3}:
         raise ValueError(
-            f"{name} has images of size {source.size} only, got `image_size` {size}."
+            f"The images have {own_channels} channel(s), so `channels` cannot be "
+            f"{channels}. It converts between grey (1) and colour (3)."
         )
-    scalings.find_scaling(scaling, source.channels)
-    return size, scaling
+    return height, width, channels or own_channels

@@ -23,4 +23,5 @@ def open_digits(data_dir: str | None, size: int) -> splits.Splits:
         return splits.in_memory(len(chosen), load)
 
     names = tuple(map(str, digits.target_names))
-    return splits.Splits(split(order[_TEST_SIZE:]), split(order[:_TEST_SIZE]), names)
+    train, test = split(order[_TEST_SIZE:]), split(order[:_TEST_SIZE])
+    return splits.Splits(train, test, names, images.shape[1:])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 from unitprune.utils import checks
 from unitprune.utils.lazy_tensorflow import tf
@@ -13,6 +14,7 @@ _LARGEST_SHIFTED_SIZE = 64
 _LARGER_THAN_ANY_PHOTO = 2**20
 
 RESIZINGS = ("stretch", "crop")
+AUGMENTATIONS = ("shift", "crop", "flip")
 
 Decode = Callable[["tf.Tensor"], "tf.Tensor"]
 
@@ -24,14 +26,15 @@ class Geometry:
     Attributes:
         margin: For evaluation, the short side is resized to `size * margin`
             before the central crop.
-        augment: Whether training images are augmented.
-        resize_first: Whether they get that resizing before their random crop.
+        augmentation: Some of `AUGMENTATIONS`. None means a flip, with a shift for
+            small images and a crop for photos.
+        resize_first: Whether training images get that resizing before their crop.
         resize: "crop" keeps a photo's proportions. "stretch" keeps all of it, as
             `keras.utils.image_dataset_from_directory` does.
     """
 
     margin: float = 1.0
-    augment: bool = True
+    augmentation: tuple[str, ...] | None = None
     resize_first: bool = False
     resize: str = "crop"
 
@@ -41,6 +44,19 @@ class Geometry:
             raise ValueError(checks.unknown("`resize`", resize, RESIZINGS))
         return dataclasses.replace(self, resize=resize or self.resize)
 
+    def augmenting(self, augmentation: Any) -> Geometry:
+        """This geometry, or one with other steps: a name, a list of them or "none"."""
+        if augmentation is None:
+            return self
+        is_list = isinstance(augmentation, list | tuple)
+        steps = augmentation if is_list else [augmentation]
+        for step in steps:
+            checks.choice("augmentation", step, (*AUGMENTATIONS, "none"))
+        if "shift" in steps and "crop" in steps:
+            raise ValueError("`augmentation` takes 'shift' or 'crop', but not both.")
+        chosen = tuple(step for step in AUGMENTATIONS if step in steps)
+        return dataclasses.replace(self, augmentation=chosen)
+
     def decoded_size(self, size: int) -> int:
         """The size to decode a photo for. Keras's loader reads every pixel."""
         return _LARGER_THAN_ANY_PHOTO if self.resize == "stretch" else size
@@ -49,36 +65,38 @@ class Geometry:
         self,
         records: tf.Tensor,
         decode: Decode | None,
-        size: int,
+        size: tuple[int, int],
         seed: tf.Tensor | None,
         rows: slice = slice(None),
     ) -> tf.Tensor:
-        """Float images [batch, size, size, channels], augmented if given a seed.
+        """Float images [batch, *size, channels], augmented if given a seed.
 
         With `rows`, only those are made, just as they would be in the whole batch.
         """
         count, records = tf.shape(records)[0], records[rows]
-        seed = seed if self.augment else None
-        if decode is None:
-            images = records
-        elif seed is None or size <= _LARGEST_SHIFTED_SIZE:
-            images = _each(lambda x: self.fit(decode(x), size, size), records)
-        else:
+        is_photo = decode is not None and max(size) > _LARGEST_SHIFTED_SIZE
+        usual = ("crop" if is_photo else "shift", "flip")
+        steps = usual if self.augmentation is None else self.augmentation
+        steps, read = () if seed is None else steps, decode or tf.identity
+        if "crop" in steps:
             seeds = tf.random.split(seed, count)[rows]
             return _each(
-                lambda x: self._random(decode(x[0]), size, x[1]), (records, seeds)
+                lambda x: self._random(read(x[0]), size, x[1], "flip" in steps),
+                (records, seeds),
             )
-        if seed is not None:
-            images = _shift(
-                images, tf.random.stateless_uniform((3, count, 1), seed)[:, rows]
-            )
+        images = records
+        if decode is not None or records.shape[1:3] != size:
+            images = _each(lambda x: self.fit(read(x), *size), records)
+        if steps:
+            draws = tf.random.stateless_uniform((3, count, 1), seed)[:, rows]
+            images = _shift_and_flip(images, draws, "shift" in steps, "flip" in steps)
         return tf.cast(images, tf.float32)
 
     def fit(self, image: tf.Tensor, height: int, width: int) -> tf.Tensor:
-        """One RGB image at its size for evaluation, as floats from 0 to 255."""
-        image = self._covering(image, height, width)
-        cropped = tf.image.resize_with_crop_or_pad(image, height, width)
-        return tf.ensure_shape(cropped, (height, width, 3))
+        """One image at its size for evaluation, as floats."""
+        covering = self._covering(image, height, width)
+        cropped = tf.image.resize_with_crop_or_pad(covering, height, width)
+        return tf.ensure_shape(cropped, (height, width, image.shape[-1]))
 
     def _covering(self, image: tf.Tensor, height: int, width: int) -> tf.Tensor:
         if self.resize == "stretch":
@@ -90,11 +108,13 @@ class Geometry:
         )
         return _resize(image, tf.cast(tf.round(scaled), tf.int32))
 
-    def _random(self, image: tf.Tensor, size: int, seed: tf.Tensor) -> tf.Tensor:
+    def _random(
+        self, image: tf.Tensor, size: tuple[int, int], seed: tf.Tensor, flips: bool
+    ) -> tf.Tensor:
         """The random crop of Szegedy et al. 2015, and a random flip."""
         crop_seed, flip_seed = tf.unstack(tf.random.split(seed))
         if self.resize_first or self.resize == "stretch":
-            image = self._covering(image, size, size)
+            image = self._covering(image, *size)
         corner, extent, _ = tf.image.stateless_sample_distorted_bounding_box(
             tf.shape(image),
             tf.zeros((1, 0, 4)),
@@ -108,10 +128,12 @@ class Geometry:
         # The sampler returns the whole image when no attempt fits.
         cropped = tf.cond(
             tf.reduce_all(extent[:2] == tf.shape(image)[:2]),
-            lambda: self.fit(image, size, size),
-            lambda: _resize(tf.slice(image, corner, extent), (size, size)),
+            lambda: self.fit(image, *size),
+            lambda: _resize(tf.slice(image, corner, extent), size),
         )
-        cropped = tf.ensure_shape(cropped, (size, size, 3))
+        cropped = tf.ensure_shape(cropped, (*size, image.shape[-1]))
+        if not flips:
+            return cropped
         return tf.image.stateless_random_flip_left_right(cropped, flip_seed)
 
 
@@ -121,19 +143,27 @@ def _each(function: Callable[..., tf.Tensor], elements: object) -> tf.Tensor:
 
 def _resize(image: tf.Tensor, sides: object) -> tf.Tensor:
     resized = tf.image.resize(image, sides, "bicubic", antialias=True)
-    return tf.clip_by_value(resized, 0, 255)
+    # Bicubic overshoots. Floats may be scaled already, and so lie outside 0 to 255.
+    low, high = 0, 255
+    if image.dtype != tf.uint8:
+        values = tf.cast(image, tf.float32)
+        low = tf.minimum(tf.reduce_min(values), low)
+        high = tf.maximum(tf.reduce_max(values), high)
+    return tf.clip_by_value(resized, low, high)
 
 
-def _shift(images: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
-    """Pads an eighth with black, then crops and flips each image by its `draws`.
+def _shift_and_flip(
+    images: tf.Tensor, draws: tf.Tensor, shifts: bool, flips: bool
+) -> tf.Tensor:
+    """Pads an eighth with zeros, then crops and flips each image by its `draws`.
 
     It works on a whole batch, which is several times faster than one by one.
     """
-    size = images.shape[1]
-    pad = size // 8
+    height, width = images.shape[1:3]
+    pad = min(height, width) // 8 if shifts else 0
     padded = tf.pad(images, [(0, 0), (pad, pad), (pad, pad), (0, 0)])
     top, left = tf.unstack(tf.cast(draws[:2] * (2 * pad + 1), tf.int32))
-    steps = tf.range(size)
-    columns = left + tf.where(draws[2] < 0.5, steps, steps[::-1])
-    rows = tf.gather(padded, top + steps, axis=1, batch_dims=1)
+    steps = tf.range(width)
+    columns = left + tf.where(draws[2] < 0.5, steps, steps[::-1] if flips else steps)
+    rows = tf.gather(padded, top + tf.range(height), axis=1, batch_dims=1)
     return tf.ensure_shape(tf.gather(rows, columns, axis=2, batch_dims=1), images.shape)

@@ -16,7 +16,7 @@ from unitprune.data import arrays, folder, photos
 from unitprune.data.datasets import DatasetInfo, get_datasets
 from unitprune.data.geometry import Geometry
 from unitprune.data.scaling import find_scaling
-from unitprune.data.sources import SOURCES, find_source
+from unitprune.data.sources import SOURCES
 from unitprune.inputs.signature import graph_ends
 from unitprune.utils import checks
 from unitprune.utils.lazy_tensorflow import tf
@@ -100,6 +100,7 @@ class Reader:
             image_size=self.image_size or model_size,
             scaling=self.scaling,
             resize=self._geometry.resize if as_trained else self.resize,
+            channels=self.trained.image_shape[2] if self.trained else None,
         )
         if source == "folder" and part == "dataset_test":
             names = datasets.info.class_names
@@ -118,7 +119,8 @@ class Reader:
     def _geometry(self) -> Geometry:
         if self.trained is None:
             return Geometry().resizing(self.resize or "stretch")
-        geometry = find_source(self.trained.name).geometry
+        source = SOURCES.get(self.trained.name)
+        geometry = source.geometry if source else Geometry()
         return geometry.resizing(self.resize or self.trained.resize)
 
     def _photos(self, path: pathlib.Path, labelled: bool) -> _Photos:

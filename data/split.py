@@ -12,6 +12,7 @@ from unitprune.utils.lazy_tensorflow import tf
 
 # What a test split may be called, in the order in which they are looked for.
 TEST_NAMES = ("test", "val", "valid", "validation")
+MOST_BYTES_IN_MEMORY = 2**31
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,11 +35,21 @@ class Split:
 
 @dataclasses.dataclass(frozen=True)
 class Splits:
-    """A dataset's two splits, with its classes in the order of their labels."""
+    """A dataset's two splits.
+
+    Attributes:
+        train: The training split.
+        test: The test split.
+        class_names: In the order of their labels.
+        shape: The images' own height, width and channels. None where they vary.
+        scaling: The scaling that suits them, unless the dataset's entry has one.
+    """
 
     train: Split
     test: Split
     class_names: tuple[str, ...]
+    shape: tuple[int | None, ...] = (None, None, 3)
+    scaling: str = "symmetric"
 
 
 def in_memory(

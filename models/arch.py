@@ -1,6 +1,7 @@
 """The arch language: a plain network as a list of short lists."""
 
 import collections
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -142,6 +143,30 @@ def generic_convnet(
         if kind.hidden and use_dropout:
             x = keras.layers.Dropout(dropout_rate, name=f"{label}_dr")(x)
     return keras.Model(inputs, x, name=name)
+
+
+@gin.configurable("GenericConvnet")
+def _deadunits_convnet(
+    use_batchnorm: bool = False,
+    bn_is_affine: bool = False,
+    use_dropout: bool = False,
+    dropout_rate: float = 0.5,
+    use_masked_layers: bool = False,
+    use_mean_replacer: bool = False,
+    use_taylor_scorer: bool = False,
+) -> None:
+    """What google-research/deadunits' gin files bind in place of `generic_convnet`.
+
+    The last three have no effect: any model can be masked, repaired and scored.
+    """
+
+
+def bound_arguments() -> dict[str, Any]:
+    """The arguments of `generic_convnet` that gin binds, under either of its names."""
+    known = inspect.signature(generic_convnet).parameters
+    other = gin.get_bindings(_deadunits_convnet)
+    shared = {name: value for name, value in other.items() if name in known}
+    return {**shared, **gin.get_bindings(generic_convnet)}
 
 
 def _apply(kind: _Kind, values: list[Any], name: str, x: Any) -> Any:

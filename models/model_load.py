@@ -3,12 +3,13 @@
 import dataclasses
 import pathlib
 from collections.abc import Sequence
+from typing import Any
 
 import gin
 import keras
 
 from unitprune import data
-from unitprune.data.sources import find_source
+from unitprune.data import sources
 from unitprune.graph.groups import discovery
 from unitprune.graph.surgery import shrink
 from unitprune.graph.surgery.edits import Edits
@@ -21,11 +22,17 @@ from unitprune.models import (
     arch,
     model_defs,
     model_files,
+    model_function,
     remote,
     resnet,
     run_folder,
 )
 from unitprune.utils import checks, files
+
+_DATA_ADVICE = "Choose the dataset and the image size that the model is for."
+_FUNCTION_ADVICE = (
+    "A model function must take `input_shape`, and end with `n_classes` outputs."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,23 +107,27 @@ class Stored:
 
 @gin.configurable(denylist=["dataset_info"])
 def get_model(
-    model_arch_name: str | None = None,
-    dataset_name: str | None = None,
+    model_arch_name: str | model_function.ModelFunction | None = None,
+    dataset_name: sources.Dataset | None = None,
     load_path: files.PathLike | None = None,
     vgg16_weights: str | None = None,
     dataset_info: data.DatasetInfo | None = None,
+    prepare_for_pruning: bool = False,
 ) -> keras.Model:
     """Builds a model for a dataset, or loads one.
 
     Args:
         model_arch_name: A key of `model_defs.ARCHS`, plain_20, resnet_20,
-            resnet_56, or a class of `keras.applications`. None means the
+            resnet_56, or a class of `keras.applications`. Or a function of
+            `input_shape` and `n_classes` that returns a model. None means the
             `model_arch` of `generic_convnet`.
         dataset_name: Gives the image size and the number of classes. None means
             a stored model's own, or else cifar10.
         load_path: A run folder, one checkpoint in it, or a .keras file.
         vgg16_weights: "imagenet" or a file, for `vgg_16` at size 224.
         dataset_info: An open dataset's `info`, in place of `dataset_name`.
+        prepare_for_pruning: Has no effect, since any model can be pruned. The gin
+            files of google-research/deadunits bind it.
     """
     if load_path is not None:
         if vgg16_weights is not None:
@@ -139,47 +150,65 @@ def get_model(
     model = _build(model_arch_name, shape, classes)
     if vgg16_weights is not None:
         applications.copy_vgg16(model, vgg16_weights)
-    return _fitting(model, shape, classes)
+    advice = _FUNCTION_ADVICE if callable(model_arch_name) else _DATA_ADVICE
+    return _fitting(model, shape, classes, advice)
 
 
-def _task(name: str, info: data.DatasetInfo | None) -> tuple[tuple[int, ...], int]:
+def _task(dataset: Any, info: data.DatasetInfo | None) -> tuple[tuple[int, ...], int]:
     """A dataset's image shape and number of classes."""
     if info is None:
-        source = find_source(name)
+        source, bound = (
+            sources.find_source(dataset),
+            gin.get_bindings(data.get_datasets),
+        )
         if source.classes is not None:
-            size = gin.get_bindings(data.get_datasets).get("image_size") or source.size
-            return (size, size, source.channels), source.classes
-        info = data.get_datasets(name).info
+            size = bound.get("image_size") or source.size
+            channels = bound.get("channels") or source.channels
+            return (size, size, channels), source.classes
+        info = data.get_datasets(dataset).info
     return info.image_shape, len(info.class_names)
 
 
-def _build(name: str | None, shape: Sequence[int], classes: int) -> keras.Model:
+def _build(name: Any, shape: Sequence[int], classes: int) -> keras.Model:
+    if callable(name):
+        model = _plain(model_function.build(name, shape, classes), shape)
+        model_function.require_loadable(model)
+        return model
+    bound = {**arch.bound_arguments(), "input_shape": shape}
     if name is None:
-        bound = gin.get_bindings(arch.generic_convnet).get("model_arch")
-        return arch.generic_convnet(arch.with_output(bound, classes), shape)
+        bound["model_arch"] = arch.with_output(bound.get("model_arch"), classes)
+        return arch.generic_convnet(**bound)
     known = [*model_defs.ARCHS, *resnet.RESNETS, *applications.APPLICATIONS]
     checks.choice("model", name, known)
     if name in resnet.RESNETS:
         return resnet.cifar_resnet(name, shape, classes)
     if name in applications.APPLICATIONS:
         return applications.application(name, shape, classes)
-    return arch.generic_convnet(
-        arch.with_output(model_defs.ARCHS[name], classes), shape, name
-    )
+    bound["model_arch"] = arch.with_output(model_defs.ARCHS[name], classes)
+    return arch.generic_convnet(**{**bound, "name": name})
+
+
+def _plain(model: keras.Model, shape: Sequence[int]) -> keras.Model:
+    """A run stores and trains a plain, uncompiled model, so any other is copied."""
+    if has_graph(model) and not model.compiled:
+        return model
+    return shrink.copy(
+        discovery.find_groups(tracer.trace_at(model, [tuple(shape)]))
+    ).model
 
 
 def _load(
-    stored: Stored, name: str | None, dataset: str | None, info: data.DatasetInfo | None
+    stored: Stored, name: Any, dataset: Any, info: data.DatasetInfo | None
 ) -> keras.Model:
     record = stored.record
-    if record and name not in (None, record.model_name):
+    if record and not callable(name) and name not in (None, record.model_name):
         raise ValueError(
             f"{stored.path} holds a {record.model_name!r}, but `get_model."
             f"model_arch_name` is {name!r}. Set it to None: a stored model needs no "
             "name."
         )
     if record and info is None:
-        if dataset not in (None, record.dataset.name):
+        if sources.name_of(dataset) not in (None, record.dataset.name):
             raise ValueError(
                 f"{stored.path} was trained on {record.dataset.name!r}, but "
                 f"`dataset_name` is {dataset!r}. Leave it out to use the run's own."
@@ -188,15 +217,13 @@ def _load(
     model = stored.load()
     if info is None and dataset is None:
         return model
-    if not has_graph(model):  # A run stores and trains a plain model.
-        shape = _task(dataset or "", info)[0]
-        model = shrink.copy(
-            discovery.find_groups(tracer.trace_at(model, [shape]))
-        ).model
-    return _fitting(model, *_task(dataset or "", info))
+    shape, classes = _task(dataset, info)
+    return _fitting(_plain(model, shape), shape, classes, _DATA_ADVICE)
 
 
-def _fitting(model: keras.Model, shape: Sequence[int], classes: int) -> keras.Model:
+def _fitting(
+    model: keras.Model, shape: Sequence[int], classes: int, advice: str
+) -> keras.Model:
     """Refuses a model that is not a classifier of these images."""
     inputs, outputs = (
         [x.shape[1:] for x in keras.tree.flatten(side)] for side in graph_ends(model)
@@ -207,7 +234,6 @@ def _fitting(model: keras.Model, shape: Sequence[int], classes: int) -> keras.Mo
     if not takes or outputs not in ([(classes,)], [(1,)] if classes == 2 else None):
         raise ValueError(
             f"Model {model.name!r} maps {inputs} to {outputs}, but the dataset has "
-            f"images of shape {tuple(shape)} and {classes} classes. Choose the dataset "
-            "and the image size that the model is for."
+            f"images of shape {tuple(shape)} and {classes} classes. {advice}"
         )
     return model

@@ -87,7 +87,9 @@ def test_small_images_are_padded_cropped_and_flipped():
         for top, left, flip in itertools.product(range(9), range(9), (1, -1))
     }
 
-    batch = Geometry().batch(tf.constant([image] * 2000), None, 32, tf.constant([1, 2]))
+    batch = Geometry().batch(
+        tf.constant([image] * 2000), None, (32, 32), tf.constant([1, 2])
+    )
 
     assert {x.tobytes() for x in batch.numpy()} == crops
 
@@ -95,7 +97,9 @@ def test_small_images_are_padded_cropped_and_flipped():
 def test_evaluation_takes_the_centre_after_resizing_the_short_side():
     ramp = np.broadcast_to(np.arange(256.0)[None, :, None], (128, 256, 3))
 
-    (image,) = Geometry(256 / 224).batch(tf.constant([ramp]), lambda x: x, 224, None)
+    (image,) = Geometry(256 / 224).batch(
+        tf.constant([ramp]), lambda x: x, (224, 224), None
+    )
 
     expected = (np.arange(144, 368) + 0.5) / 2 - 0.5
     np.testing.assert_allclose(image[100, :, 0], expected, atol=0.01)
@@ -107,7 +111,7 @@ def test_random_crops_cover_a_range_of_areas_and_fall_back_to_the_centre():
             np.linspace(0, 255, 400)[None, :, None], (height, 400, 3)
         )
         batch = Geometry().batch(
-            tf.constant([ramp] * 40), lambda x: x, 96, tf.constant([1, 2])
+            tf.constant([ramp] * 40), lambda x: x, (96, 96), tf.constant([1, 2])
         )
         return (batch[:, 0, -1, 0] - batch[:, 0, 0, 0]).numpy() / 255
 

@@ -102,3 +102,7 @@ class PartitionTest(tf.test.TestCase):
         for start, count in ((0, 3), (3, 3), (1, 5), (15, 17)):
             part = data.get_partition(tf.data.Dataset.range(20), start, count)
             self.assertAllEqual(list(part), np.arange(start, min(start + count, 20)))
+
+
+if __name__ == "__main__":
+    tf.test.main()
