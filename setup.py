@@ -10,6 +10,7 @@ FOLDERS = {
     "unitprune.models": "models",
     "unitprune.gin_configs": "gin_configs",
 }
+DASK = ["distributed>=2025.1"]
 EXPORT = ["ai-edge-litert>=2.2", "onnxruntime>=1.23", "tf2onnx>=1.17"]
 
 setuptools.setup(
@@ -32,6 +33,7 @@ setuptools.setup(
     # `make test-lowest` installs each "name>=version" in this file at that version.
     install_requires=[
         "absl-py>=2.1",
+        "cloudpickle>=3.0",
         "filelock>=3.16",
         "gin-config>=0.5",
         "gymnasium>=1.0",
@@ -58,6 +60,7 @@ setuptools.setup(
     ],
     extras_require={
         "cub200": ["opencv-python-headless>=4.10.0.84"],  # TFDS reads masks with it.
+        "dask": DASK,
         "export": EXPORT,
         "hub": [
             "keras<3.16",  # keras-hub 0.32 cannot be imported on Keras 3.16.
@@ -67,6 +70,7 @@ setuptools.setup(
         ],
         "rl": ["stable-baselines3>=2.5"],
         "dev": [
+            *DASK,
             *EXPORT,
             "black>=26.1",  # griffe2md wraps long signatures with it.
             "build>=1.2.1",

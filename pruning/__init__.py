@@ -33,12 +33,16 @@ if TYPE_CHECKING:
     from unitprune.oneshot.result import Result
     from unitprune.oneshot.tradeoffs import Tradeoff, tradeoff
     from unitprune.pruner import UnitPruner
+    from unitprune.scores import oracle_correlations, unit_scores
+    from unitprune.training.regularizers import GroupLasso, NetworkSlimming
 
 __all__ = [
     "AllocationProblem",
     "Analysis",
     "Consumer",
     "Flow",
+    "GroupLasso",
+    "NetworkSlimming",
     "Plan",
     "Result",
     "Tradeoff",
@@ -49,6 +53,7 @@ __all__ = [
     "apply_plan",
     "finetune",
     "masks",
+    "oracle_correlations",
     "plan_removal",
     "prune",
     "register_allocation",
@@ -58,6 +63,7 @@ __all__ = [
     "remove_units",
     "rule",
     "tradeoff",
+    "unit_scores",
 ]
 
 _HOMES = {
@@ -84,6 +90,10 @@ _HOMES = {
     "remove_masked": "analysis",
     "remove_units": "analysis",
     "rule": "graph.groups.rules",
+    "unit_scores": "scores",
+    "oracle_correlations": "scores",
+    "GroupLasso": "training.regularizers",
+    "NetworkSlimming": "training.regularizers",
 }
 
 __getattr__ = lazy.attributes(__name__, _HOMES)

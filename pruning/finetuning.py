@@ -101,8 +101,9 @@ def finetune(
         model, examples, loss.targets, batch_size, steps_per_epoch, held
     )
     steps = epochs * batches.steps
+    adam = keras.optimizers.Adam(tuning.usual_schedule(learning_rate, steps))
     tuned = tuning.distil(
-        given, loss, batches.dataset(seed), steps, learning_rate, mixed_precision, align
+        given, loss, batches.dataset(seed), steps, adam, mixed_precision, align
     )
     best, judgement, failure = _choose(given, tuned, align, loss, judge_of, held_out)
     step = f"{steps:,} steps of fine-tuning"

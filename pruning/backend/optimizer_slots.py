@@ -1,6 +1,7 @@
 """What an optimizer remembers about each weight, and how that moves to another."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import keras
 
@@ -72,9 +73,18 @@ class Slots:
         return [v for v in optimizer.variables if id(v) not in slots]
 
 
-def like(old: keras.Optimizer) -> keras.Optimizer:
-    """A new, unbuilt optimizer with the same settings."""
-    new = type(old).from_config(old.get_config())
+def is_elementwise(optimizer: keras.Optimizer) -> bool:
+    """Whether all that it remembers is scalars, and slots shaped like their weights."""
+    slots = Slots(optimizer)
+    pairs = ((w, s) for w in variables_of(optimizer) for s in slots.of(w).values())
+    return all(slot.shape == weight.shape for weight, slot in pairs) and not any(
+        len(variable.shape) for variable in slots.others(optimizer)
+    )
+
+
+def like(old: keras.Optimizer, **changes: Any) -> keras.Optimizer:
+    """A new, unbuilt optimizer with the same settings, apart from these."""
+    new = type(old).from_config({**old.get_config(), **changes})
     for source, target in zip(members(old), members(new), strict=False):
         keras_internals.copy_decay_exclusions(source, target)
     return new

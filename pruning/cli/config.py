@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import gin
 
+from unitprune.cli import bindings
 from unitprune.utils import checks, log_filters
 
 
@@ -30,11 +31,23 @@ def find_config(name: str) -> pathlib.Path:
 
 # gin logs an error for each folder that it searches in vain.
 @log_filters.hushed("Path not found: ")
-def parse(paths: Sequence[pathlib.Path], bindings: Iterable[str]) -> None:
+def parse(
+    paths: Sequence[pathlib.Path],
+    statements: Iterable[str],
+    experiment: bindings.Configurable,
+    skipped: Sequence[str] = (),
+) -> None:
     """Parses the files in order and then the bindings, and locks the config.
 
     Modules that they import, and files that they include, are looked for beside
     the files and in the working folder.
+
+    Args:
+        paths: The files.
+        statements: The bindings.
+        experiment: The function that they are for, whose bindings an error lists.
+        skipped: Other experiments' functions. A file may bind them too, so that one
+            serves a whole study.
     """
     for folder in (*(path.resolve().parent for path in paths), pathlib.Path.cwd()):
         sys.path.append(str(folder))
@@ -45,8 +58,8 @@ def parse(paths: Sequence[pathlib.Path], bindings: Iterable[str]) -> None:
         for path in paths:
             source = str(path)
             with path.open(encoding="utf-8-sig") as file:
-                gin.parse_config(file)
-        for binding in bindings:
+                gin.parse_config(file, skip_unknown=list(skipped))
+        for binding in statements:
             source = f"--gin_binding={binding}"
             gin.parse_config(binding)
         source = "the config"
@@ -58,7 +71,9 @@ def parse(paths: Sequence[pathlib.Path], bindings: Iterable[str]) -> None:
             "--gin_binding=\"train_model.dataset_name='digits'\"."
         ) from error
     except (ImportError, ValueError) as error:
-        raise ValueError(f"Cannot use {source}: {error}") from error
+        raise ValueError(
+            f"Cannot use {source}: {error}{bindings.hint(str(error), experiment)}"
+        ) from error
 
 
 def require_bound(function: Callable[..., object]) -> None:

@@ -7,7 +7,7 @@ import importlib
 import os
 from typing import Any
 
-from unitprune.cli import startup
+from unitprune.cli import bindings, startup
 from unitprune.utils import files
 
 # Each command's function, in the module of the same name, and its summary.
@@ -27,6 +27,28 @@ _EXPERIMENTS = {
 }
 
 
+class _Help(argparse.Action):
+    """Prints a command's flags, and then its bindings."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *unused: Any, **_: Any) -> None:
+        print(f"{parser.format_help()}\n{bindings.overview(_configurable(self.const))}")
+        parser.exit()
+
+
+def _configurable(name: str) -> bindings.Configurable:
+    return bindings.Configurable(_EXPERIMENTS[name][0], f"experiments/{name}.py")
+
+
+def _other_selectors(name: str) -> list[str]:
+    """How gin files name the functions of the other experiments."""
+    own = _EXPERIMENTS[name][0]
+    others = [(x, function) for x, (function, _) in _EXPERIMENTS.items() if x != name]
+    return [
+        *(function for _, function in others if function != own),
+        *(f"{module}.{function}" for module, function in others),
+    ]
+
+
 def add_commands(commands: Any) -> None:
     """Adds the commands to the parser."""
     for name, (function, summary) in _EXPERIMENTS.items():
@@ -34,6 +56,15 @@ def add_commands(commands: Any) -> None:
             name,
             help=summary,
             description=f"{summary} Bind the arguments of `{function}` with gin.",
+            add_help=False,
+        )
+        parser.add_argument(
+            "-h",
+            "--help",
+            action=_Help,
+            nargs=0,
+            const=name,
+            help="Show these flags, and all that gin can bind.",
         )
         parser.add_argument(
             "--outdir",
@@ -52,10 +83,10 @@ def add_commands(commands: Any) -> None:
             default=[],
             help=f'A binding, "{function}.argument=value". Repeatable; the last wins.',
         )
-        parser.set_defaults(run=functools.partial(_run, name, function))
+        parser.set_defaults(run=functools.partial(_run, name))
 
 
-def _run(name: str, function_name: str, args: argparse.Namespace) -> object:
+def _run(name: str, args: argparse.Namespace) -> object:
     from unitprune.cli import config
 
     outdir = os.path.expanduser(args.outdir)
@@ -67,7 +98,8 @@ def _run(name: str, function_name: str, args: argparse.Namespace) -> object:
         startup.start_tensorflow(args.imports, outdir)
         # Only this experiment is imported, so its bare name binds.
         module = importlib.import_module(f"unitprune.experiments.{name}")
-        function = getattr(module, function_name)
-        config.parse(paths, args.gin_binding)
+        experiment = _configurable(name)
+        function = getattr(module, experiment.name)
+        config.parse(paths, args.gin_binding, experiment, _other_selectors(name))
         config.require_bound(function)
         return function(outdir=outdir)

@@ -8,7 +8,16 @@ from absl import app
 from absl import logging as absl_logging
 from absl.flags import argparse_flags
 
-from unitprune.cli import demo, experiment, export, inspection, plot, prune, tradeoff
+from unitprune.cli import (
+    demo,
+    experiment,
+    export,
+    inspection,
+    plot,
+    prune,
+    table,
+    tradeoff,
+)
 from unitprune.utils import lazy_tensorflow
 
 _INTERRUPTED = 130
@@ -23,7 +32,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         epilog="`unitprune COMMAND --help` lists a command's flags.",
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (prune, tradeoff, inspection, export, experiment, plot, demo):
+    for module in (prune, tradeoff, inspection, export, experiment, plot, table, demo):
         module.add_commands(commands)
     for command in commands.choices.values():
         command.add_argument(

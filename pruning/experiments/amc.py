@@ -6,13 +6,15 @@ if __name__ == "__main__":
     launch.run_command("amc")
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gin
+import keras
 
 from unitprune.amc import AmcConfig, AmcEnv, agents, load_checkpoint
 from unitprune.amc.rewards import Reward
+from unitprune.data.sources import Dataset
 from unitprune.experiments.common import provenance
 from unitprune.experiments.common.episodes import Episodes, saved_states
 from unitprune.experiments.common.run import Outcome, save_outcome
@@ -25,12 +27,14 @@ from unitprune.experiments.common.setup import (
 )
 from unitprune.experiments.common.store import Store, claim
 from unitprune.graph.groups import discovery
+from unitprune.graph.groups.structure import Structure
 from unitprune.graph.tracing import tracer
 from unitprune.methods.evaluation.evaluator import Evaluator
 from unitprune.models import model_files, run_folder
 from unitprune.reports import amc_table, records
 from unitprune.reports.amc_table import Search
 from unitprune.training import tuning
+from unitprune.training.optimization import Optimization, with_loss
 from unitprune.utils import checks, files, progress
 
 _EPISODES_PER_HEATUP = 4
@@ -40,7 +44,7 @@ _EPISODES_PER_HEATUP = 4
 def search_widths(
     model_dir: files.PathLike = gin.REQUIRED,
     target_density: float | None = gin.REQUIRED,
-    dataset_name: str | None = None,
+    dataset_name: Dataset | None = None,
     agent: str = "ddpg",
     episodes: int = 400,
     heatup_episodes: int | None = None,
@@ -60,6 +64,10 @@ def search_widths(
     final_refit: bool = True,
     finetune_epochs: int = 0,
     seed: int = 8,
+    lr: Any = None,
+    optimizer: Any = None,
+    lr_schedule: Any = None,
+    loss: Any = None,
     *,
     outdir: files.PathLike,
     data_options: Options = None,
@@ -83,6 +91,11 @@ def search_widths(
             images. It needs reconstruction, and episodes that do not fine-tune.
         finetune_epochs: Then distils from the full model for so many epochs.
         seed: Drives the agent, and where the two subsets start.
+        lr: This and the next two are as for `train_model`, and serve the final
+            distillation. Without any of them it is Adam, as in `finetune`.
+        optimizer: See `lr`.
+        lr_schedule: See `lr`.
+        loss: The labels' loss in that distillation, as for `train_model`.
         outdir: The folder for the results.
         data_options: Arguments of `get_datasets`, in place of gin bindings.
         model_options: Arguments of `get_model`, likewise.
@@ -99,6 +112,8 @@ def search_widths(
     checks.integers(0, finetune_epochs=finetune_epochs, num_ft_epochs=num_ft_epochs)
     checks.optional_integers(0, heatup_episodes=heatup_episodes)
     checks.booleans(save_chkpts=save_chkpts, final_refit=final_refit)
+    adam = keras.optimizers.Adam(tuning.LEARNING_RATE)
+    optimization = Optimization(optimizer or adam, lr, lr_schedule, 0, loss, 0)
     with claim(outdir, Search) as store:
         earlier = store.record if saved_states(store.folder) else None
         if earlier is None:
@@ -111,6 +126,7 @@ def search_widths(
         settings = provenance.plain(_settings(setup, config, heatup_episodes))
         if earlier is not None:
             store.require_same(earlier.settings, settings)
+        labelled_task = with_loss(setup.collector.task, optimization.loss_object())
         trains = bool(num_ft_epochs or ft_frequency)
         env = _environment(setup, config, trains)
         player = agents.make_agent(agent, env, heatup_episodes, seed)
@@ -120,7 +136,19 @@ def search_widths(
             model_files.save_model(full, store.folder / run_folder.INITIAL)
         best = _search(store, player, episodes, save_chkpts)
         refits = final_refit and config.reconstructs and not trains
-        return _finish(store, setup, env, best, refits, finetune_epochs)
+        steps = finetune_epochs * setup.datasets.steps_per_epoch
+
+        def distil(narrow: Structure) -> Structure:
+            labelled = setup.examples["subset_val"].first(1)
+            return tuning.distil(
+                narrow,
+                tuning.DistillationLoss(labelled_task, labelled),
+                setup.datasets.training_batches(0),
+                steps,
+                optimization.build(steps, lambda x: tuning.usual_schedule(x, steps)),
+            )
+
+        return _finish(store, setup, env, best, refits, steps, distil)
 
 
 def _search(
@@ -175,24 +203,22 @@ def _finish(
     env: AmcEnv,
     best: amc_table.Row,
     refits: bool,
-    epochs: int,
+    steps: int,
+    distil: Callable[[Structure], Structure],
 ) -> Outcome:
     """Saves the best episode's model, after any refit and fine-tuning."""
     folder = store.folder
     model, plan = load_checkpoint(folder / best.ckpt_name)
     narrow = discovery.find_groups(tracer.trace_like(model, setup.structure.network))
-    task, datasets = setup.collector.task, setup.datasets
+    task = setup.collector.task
     if refits:
         refitted = env.masked_model.refitted(plan)
         _, accuracy, _ = Evaluator(refitted.network, task)(
             setup.examples["subset_val2"]
         )
         narrow = refitted if 100 * accuracy >= best.top1 - 1e-6 else narrow
-    if steps := epochs * datasets.steps_per_epoch:
-        batches = datasets.training_batches(0)
-        labelled = setup.examples["subset_val"].first(1)
-        distillation = tuning.DistillationLoss(task, labelled)
-        narrow = tuning.distil(narrow, distillation, batches, steps)
+    if steps:
+        narrow = distil(narrow)
     loss, top1, top5 = Evaluator(narrow.network, task)(setup.examples["dataset_test"])
     outcome = save_outcome(store, setup, narrow, plan, steps, loss, top1)
     if steps:

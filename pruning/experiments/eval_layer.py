@@ -16,6 +16,7 @@ import gin
 import keras
 import numpy as np
 
+from unitprune.data.sources import Dataset
 from unitprune.experiments.common import provenance
 from unitprune.experiments.common.probe import Methods, read_methods
 from unitprune.experiments.common.setup import PYTHON_ONLY, Options, Setup, prepare
@@ -42,7 +43,7 @@ def sweep_counts(width: int, max_fraction: float, points: int) -> list[int]:
 
 @gin.configurable(denylist=PYTHON_ONLY)
 def prune_layer_and_eval(
-    dataset_name: str | None = None,
+    dataset_name: Dataset | None = None,
     pruning_methods: Methods = (("rand", True),),
     model_dir: files.PathLike = gin.REQUIRED,
     l_name: Layers = gin.REQUIRED,

@@ -6,9 +6,11 @@ if __name__ == "__main__":
     launch.run_command("global_prune")
 
 from collections.abc import Mapping
+from typing import Any
 
 import gin
 
+from unitprune.data.sources import Dataset
 from unitprune.experiments.common import pruning_run
 from unitprune.experiments.common.run import Outcome
 from unitprune.experiments.common.setup import PYTHON_ONLY, Options, prepare
@@ -21,6 +23,7 @@ from unitprune.models.run_folder import RunRecord
 from unitprune.pruner import UnitPruner
 from unitprune.training import distribution
 from unitprune.training.hooks import Hook, Logs
+from unitprune.training.optimization import Optimization
 from unitprune.utils import checks, files
 
 
@@ -64,19 +67,22 @@ def _require_units(structure: Structure, layers: list[str], target: int) -> None
 
 @gin.configurable(denylist=[*PYTHON_ONLY, "pruner_options"])
 def prune_and_finetune_model(
-    dataset_name: str | None = None,
+    dataset_name: Dataset | None = None,
     flop_regularizer: float = 0,
     n_units_target: int = 4000,
     checkpoint_interval: int = 5,
     log_interval: int = 5,
     n_finetune: int = 100,
-    lr: float = 1e-4,
+    lr: Any = None,
     momentum: float = 0.9,
     seed: int = 8,
     model_dir: files.PathLike | None = None,
     keep_checkpoints: int | None = 3,
     strategy: distribution.Choice = None,
     mixed_precision: bool = False,
+    optimizer: Any = None,
+    lr_schedule: Any = None,
+    loss: Any = None,
     *,
     outdir: files.PathLike,
     data_options: Options = None,
@@ -94,15 +100,15 @@ def prune_and_finetune_model(
         n_units_target: The number of units to prune.
         checkpoint_interval: In pruned units. The last one is saved too.
         n_finetune: The steps after each unit.
-        lr: The constant learning rate.
+        lr: It is constant, unless there is a schedule. None means the optimizer's own,
+            which for the default one is 0.0001.
         model_dir: A run folder, one checkpoint in it, or a .keras file. None means
             the model of `get_model`.
         pruner_options: Arguments of `UnitPruner`, in place of gin bindings.
     """
     tuning = pruning_run.Finetuning(
         n_finetune,
-        lr,
-        momentum,
+        Optimization(optimizer, lr, lr_schedule, momentum, loss, pruning_run.USUAL_LR),
         checkpoint_interval,
         log_interval,
         keep_checkpoints,

@@ -11,6 +11,8 @@ from typing import Any
 import gin
 import keras
 
+from unitprune.backend import optimizer_slots
+from unitprune.data.sources import Dataset
 from unitprune.experiments.common import pruning_run
 from unitprune.experiments.common.run import Outcome
 from unitprune.experiments.common.setup import PYTHON_ONLY, Options, prepare
@@ -20,6 +22,7 @@ from unitprune.models.run_folder import RunRecord
 from unitprune.pruner import UnitPruner
 from unitprune.training import distribution
 from unitprune.training.hooks import Hook, Logs
+from unitprune.training.optimization import Optimization
 from unitprune.training.summaries import Logger
 from unitprune.utils import checks, files
 
@@ -56,27 +59,31 @@ class _Schedule(Hook):
         self._next += 1
         self._logger.report(step)
         # In place: a new optimizer would lose the step count.
-        optimizer = self.model.optimizer
-        for momentum in getattr(optimizer, "inner_optimizer", optimizer).momentums:
-            if momentum is not None:
-                momentum.assign(keras.ops.zeros_like(momentum))
+        slots = optimizer_slots.Slots(self.model.optimizer)
+        for weight in self.model.trainable_weights:
+            for kind, slot in slots.of(weight).items():
+                if "momentum" in kind:
+                    slot.assign(keras.ops.zeros_like(slot))
 
 
 @gin.configurable(denylist=[*PYTHON_ONLY, "pruner_options"])
 def prune_and_finetune_model(
     pruning_schedule: Sequence[tuple[Layers, float]] = gin.REQUIRED,
     model_dir: files.PathLike = gin.REQUIRED,
-    dataset_name: str | None = None,
+    dataset_name: Dataset | None = None,
     checkpoint_interval: int = 5,
     log_interval: int = 5,
     n_finetune: int = 100,
     epochs: int = 20,
-    lr: float = 1e-4,
+    lr: Any = None,
     momentum: float = 0.9,
     seed: int = 8,
     keep_checkpoints: int | None = 3,
     strategy: distribution.Choice = None,
     mixed_precision: bool = False,
+    optimizer: Any = None,
+    lr_schedule: Any = None,
+    loss: Any = None,
     *,
     outdir: files.PathLike,
     data_options: Options = None,
@@ -95,14 +102,15 @@ def prune_and_finetune_model(
         checkpoint_interval: In epochs. The last one is saved too.
         n_finetune: The steps between the schedule's entries.
         epochs: The length of the run.
-        lr: The constant learning rate.
-        momentum: Of SGD. It starts again from zero after each entry.
+        lr: It is constant, unless there is a schedule. None means the optimizer's own,
+            which for the default one is 0.0001.
+        momentum: Of the default optimizer. Any optimizer's starts again from zero after
+            each entry.
         pruner_options: Arguments of `UnitPruner`, in place of gin bindings.
     """
     tuning = pruning_run.Finetuning(
         n_finetune,
-        lr,
-        momentum,
+        Optimization(optimizer, lr, lr_schedule, momentum, loss, pruning_run.USUAL_LR),
         checkpoint_interval,
         log_interval,
         keep_checkpoints,

@@ -1,22 +1,22 @@
-"""Reads results for a plot, named so that only comparable runs are averaged.
+"""Reads results for a plot or a table, named so that only comparable runs are averaged.
 
-Runs are comparable if they have the same architecture, dataset, settings and scorer's
-code. Their seeds, and so their weights, may differ.
+Runs are comparable if they have the same architecture, dataset, settings, training and
+scorer's code. Their seeds, and so their weights, may differ.
 """
 
 import dataclasses
+import functools
 import os
 import pathlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from unitprune.reports import records
-from unitprune.reports.compare_table import Comparison, Row
+from unitprune.reports import compare_table, records
+from unitprune.reports.compare_table import Comparison, CorrelationRow, Network, Row
 from unitprune.reports.sweep_table import Point, Sweep
 from unitprune.utils import files
 
 _COMPARISON_SETUP = (
-    "the architecture",
     "the data",
     "scaling",
     "image_size",
@@ -72,19 +72,27 @@ def _curve_of(point: Point) -> tuple[str, str, str, int]:
     return point.layer, point.method, point.repair.lower(), point.val_size
 
 
-def _read_comparison(path: pathlib.Path) -> _Table:
-    made_from = (_record(path, Comparison) or Comparison({}, [])).made_from
-    setup = files.digest(made_from.get(key) for key in _COMPARISON_SETUP)
-    return [
-        (row, _Origin(setup, made_from.get(f"the code of {row.method}", "")))
-        for row in records.read(Row, path)
-    ]
+def read_correlations(paths: Sequence[pathlib.Path]) -> list[list[CorrelationRow]]:
+    """The rows of each `correlations.csv`."""
+    return _named(paths, functools.partial(_read_comparison, kind=CorrelationRow))
+
+
+def _read_comparison(path: pathlib.Path, kind: Any = Row) -> _Table:
+    name = compare_table.FILE if kind is CorrelationRow else path.name
+    record = _record(path.with_name(name), Comparison) or Comparison({}, [])
+    shared, table = [record.made_from.get(key) for key in _COMPARISON_SETUP], []
+    for row in records.read(kind, path):
+        network = record.networks.get(row.network, Network("", "", ""))
+        setup = files.digest([shared, network.architecture, network.training])
+        code = record.made_from.get(f"the code of {row.method}", "")
+        table.append((row, _Origin(setup, code)))
+    return table
 
 
 def _named(
     paths: Sequence[pathlib.Path], read: Callable[[pathlib.Path], _Table]
 ) -> list[list[Any]]:
-    """Where runs differ, each method is followed by the first folder of its kind."""
+    """Where runs differ, a method is followed by its first folder, or network."""
     tables = []
     for path in paths:
         try:
@@ -95,8 +103,10 @@ def _named(
     above = os.path.commonpath([path.parent.parent for path in paths])
     labels: dict[str, dict[_Origin, str]] = {}
     for path, table in zip(paths, tables, strict=True):
-        place = path.parent.relative_to(above).as_posix()
+        folder = path.parent.relative_to(above).as_posix()
+        has_kinds = len({origin.setup for _, origin in table}) > 1
         for row, origin in table:
+            place = getattr(row, "network", folder) if has_kinds else folder
             known = labels.setdefault(row.method, {})
             taken = place in known.values()
             known.setdefault(origin, f"{place}, {len(known) + 1}" if taken else place)

@@ -1,23 +1,31 @@
 """Plots of sweeps and comparisons."""
 
 import collections
-import itertools
 import math
 import pathlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from unitprune.reports import compare_summary
 from unitprune.reports.compare_table import Row
 from unitprune.reports.sweep_table import Point
 from unitprune.utils import files
 
 _FORMATS = (".png", ".pdf")
 _MOST_COLUMNS = 5
+# Dashes and markers tell lines apart in grey too.
 _LINE_STYLES = {"none": "--", "refit": ":"}
+_DASHES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)))
+_MARKERS = "os^DvPX*<>ph"
+_MOST_MARKERS = 6
+_SETTINGS: Any = {
+    "text.parse_math": False,  # Names are text: a `$` in one must not start a formula.
+    "pdf.fonttype": 42,  # TrueType. Publishers refuse the default, Type 3.
+}
 
 
 class Line(NamedTuple):
@@ -32,7 +40,7 @@ class Measurement(NamedTuple):
 
     panel: str
     line: Line
-    run: tuple[int, int]
+    run: Hashable
     x: float
     loss: float
     accuracy: float
@@ -79,29 +87,41 @@ def plot_sweeps(
         path: A .png or .pdf file.
         split: "test" or "train".
     """
-    save(
-        lambda: _draw(sweep_measurements(sweeps, split), "Fraction pruned", split), path
-    )
+    measurements = sweep_measurements(sweeps, split)
+    unpruned = [each for each in measurements if not each.x]
+    save(lambda: _draw(measurements, unpruned, "Fraction pruned", split), path)
 
 
 def plot_comparisons(tables: Sequence[Sequence[Row]], path: files.PathLike) -> None:
-    """Saves loss and accuracy against the MACs removed, a panel for each repair."""
-    measurements = [
-        Measurement(
-            f"Repair: {row.repair.lower()}",
-            Line(f"{row.method}, {row.allocation}", ""),
-            (index, row.seed),
-            1 - row.keep_macs,
-            row.test_loss,
-            row.test_acc,
-        )
-        for index, rows in enumerate(tables)
-        for row in rows
-    ]
-    save(
-        lambda: _draw(measurements, "Fraction of MACs pruned", "test", share_y=True),
-        path,
-    )
+    """Saves loss and accuracy against the MACs removed.
+
+    Each repair gets a panel, and another for each kind and length of training.
+    """
+    pruned, unpruned = list[Measurement](), list[Measurement]()
+    for run, rows in compare_summary.by_run(tables).items():
+        for row in compare_summary.over_seeds(rows):
+            is_whole = compare_summary.is_unpruned(row)
+            (unpruned if is_whole else pruned).append(
+                Measurement(
+                    _panel(row),
+                    Line(f"{row.method}, {row.allocation}", ""),
+                    run,
+                    1 - row.keep_macs,
+                    row.test_loss,
+                    row.test_acc,
+                )
+            )
+    if not pruned:
+        raise ValueError("The comparison has no pruned model yet. Run it again.")
+    save(lambda: _draw(pruned, unpruned, "Fraction of MACs pruned", "test"), path)
+
+
+def _panel(row: Row) -> str:
+    repair = f"Repair: {row.repair.lower()}"
+    if not row.finetune_epochs:
+        return repair
+    training = f"{row.retraining}, {row.finetune_epochs} epoch(s)"
+    return f"{repair}\n{training}" if row.retraining == "finetune" else training
 
 
 def summarize(
@@ -137,8 +157,7 @@ def save(draw: Callable[[], Figure], path: files.PathLike) -> None:
     path = pathlib.Path(path)
     if path.suffix.lower() not in _FORMATS:
         raise ValueError(f"A plot must be a {' or '.join(_FORMATS)} file, not {path}.")
-    # Names are text: a `$` in one must not start a formula.
-    with matplotlib.rc_context({"text.parse_math": False}):
+    with matplotlib.rc_context(_SETTINGS):
         figure = draw()
         path.parent.mkdir(parents=True, exist_ok=True)
         with files.atomic(path) as scratch:
@@ -146,7 +165,7 @@ def save(draw: Callable[[], Figure], path: files.PathLike) -> None:
 
 
 def _draw(
-    measurements: list[Measurement], label: str, split: str, share_y: bool = False
+    measurements: list[Measurement], unpruned: list[Measurement], label: str, split: str
 ) -> Figure:
     losses, accuracies = (summarize(measurements, x) for x in ("loss", "accuracy"))
     lines = list(dict.fromkeys(line for panel in losses.values() for line in panel))
@@ -163,18 +182,19 @@ def _draw(
             style = _style(line, lines)
             handles[line] = _curve(top, losses[panel][line], 1, style)
             _curve(bottom, accuracies[panel][line], 100, style)
+        if unpruned:
+            whole = _level(top, [each.loss for each in unpruned])
+            _level(bottom, [100 * each.accuracy for each in unpruned])
         bottom.set_xlabel(label)
         if column == 0:
             top.set_ylabel(f"{split.title()} loss")
             bottom.set_ylabel(f"{split.title()} accuracy (%)")
-    if share_y:
-        for axes, first in zip(figure.axes[2:], itertools.cycle(figure.axes[:2])):
-            axes.sharey(first)
-            axes.autoscale()
     runs = max(summary.runs for panel in losses.values() for summary in panel.values())
+    labels = [f"{m} + {r}" if r not in ("", "none") else m for m, r in handles]
     figure.legend(
-        list(handles.values()),
-        [f"{m} + {r}" if r not in ("", "none") else m for m, r in handles],
+        [*handles.values(), *([whole] if unpruned else [])],
+        [*labels, *(["unpruned"] if unpruned else [])],
+        handlelength=3.2,
         loc="outside right upper",
         title=f"Mean ± 1 s.d. of {runs} runs" if runs > 1 else None,
         frameon=False,
@@ -183,13 +203,20 @@ def _draw(
 
 
 def _style(line: Line, lines: list[Line]) -> dict[str, Any]:
-    """A colour for each scorer, and a dash pattern for each repair."""
+    """A colour and a marker for each method. Dashes show repairs, or else methods."""
     methods = list(dict.fromkeys(each.method for each in lines))
     palette = matplotlib.colormaps["tab10" if len(methods) <= 10 else "tab20"]
+    index = methods.index(line.method)
+    usual = "-" if line.repair else _DASHES[index % len(_DASHES)]
     return {
-        "color": palette(methods.index(line.method) % palette.N),
-        "linestyle": _LINE_STYLES.get(line.repair, "-"),
+        "color": palette(index % palette.N),
+        "marker": _MARKERS[index % len(_MARKERS)],
+        "linestyle": _LINE_STYLES.get(line.repair, usual),
     }
+
+
+def _level(axes: Any, values: list[float]) -> Any:
+    return axes.axhline(np.mean(values), color="black", linewidth=0.8, zorder=1)
 
 
 def _curve(axes: Any, summary: Summary, scale: float, style: dict[str, Any]) -> Any:
@@ -197,7 +224,5 @@ def _curve(axes: Any, summary: Summary, scale: float, style: dict[str, Any]) -> 
     low, high = mean - spread, mean + spread
     axes.fill_between(summary.x, low, high, color=style["color"], alpha=0.1, lw=0)
     axes.grid(alpha=0.3)
-    marker = "o" if len(mean) < 6 else None
-    return axes.plot(
-        summary.x, mean, linewidth=1.3, marker=marker, markersize=3, **style
-    )[0]
+    marks = {"markersize": 4, "markevery": math.ceil(len(mean) / _MOST_MARKERS)}
+    return axes.plot(summary.x, mean, linewidth=1.3, **marks, **style)[0]

@@ -1,4 +1,7 @@
-"""CSV tables whose rows are dataclasses of names and numbers."""
+"""CSV tables whose rows are dataclasses of names and numbers.
+
+A field's metadata may say `since` which version of the table it is a column.
+"""
 
 import contextlib
 import csv
@@ -13,7 +16,6 @@ from unitprune.utils import files
 
 Row = TypeVar("Row")
 
-_VERSION = 1
 # A spreadsheet runs a cell that starts like a formula, unless a quote comes first.
 _QUOTED_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 _EXPECTED = {str: "a name", int: "a whole number", float: "a plain number"}
@@ -21,15 +23,21 @@ _EXPECTED = {str: "a name", int: "a whole number", float: "a plain number"}
 
 def to_csv(kind: Any, records: Iterable[Any], derived: Iterable[str] = ()) -> str:
     """The text of a table. `derived` names properties that get a column too."""
-    names, text = [*_columns(kind), *derived], io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow([*names, "version"])
-    for record in records:
-        cells = [
+    names, version = [*_columns(kind), *derived], _version(kind)
+    rows = ([*(getattr(each, name) for name in names), version] for each in records)
+    return csv_text([[*names, "version"], *rows])
+
+
+def csv_text(rows: Iterable[Iterable[Any]]) -> str:
+    """Rows as CSV, in which no text is a formula."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(
+        [
             f"'{x}" if isinstance(x, str) and x.startswith(_QUOTED_STARTS) else x
-            for x in (getattr(record, name) for name in names)
+            for x in row
         ]
-        writer.writerow([*cells, _VERSION])
+        for row in rows
+    )
     return text.getvalue()
 
 
@@ -48,8 +56,14 @@ def find(paths: Iterable[files.PathLike], *names: str) -> list[pathlib.Path]:
     return list(dict.fromkeys(found))
 
 
-def _columns(kind: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(kind)]
+def _columns(kind: Any, version: float = math.inf) -> dict[str, dataclasses.Field[Any]]:
+    """The columns that a version of the table has."""
+    fields = dataclasses.fields(kind)
+    return {x.name: x for x in fields if x.metadata.get("since", 1) <= version}
+
+
+def _version(kind: Any) -> int:
+    return max(field.metadata.get("since", 1) for field in dataclasses.fields(kind))
 
 
 def read(kind: type[Row], path: pathlib.Path) -> list[Row]:
@@ -66,7 +80,7 @@ def read(kind: type[Row], path: pathlib.Path) -> list[Row]:
         raise ValueError(f"{path} is not CSV text in UTF-8: {error}.") from None
     first_row = rows[0][1] if rows else []
     header = [cell.strip().lower().replace(" ", "_") for cell in first_row]
-    if missing := [x for x in (*_columns(kind), "version") if header.count(x) != 1]:
+    if missing := [x for x in (*_columns(kind, 1), "version") if header.count(x) != 1]:
         raise ValueError(
             f"The first line of {path} must name each column once. It does "
             f"not for: {', '.join(missing)}."
@@ -81,12 +95,12 @@ def read(kind: type[Row], path: pathlib.Path) -> list[Row]:
 
 def _row(kind: Any, cells: Mapping[str, str], where: str) -> Any:
     try:
-        values = {
-            field.name: _cell(cells, field.name, field.type, field.metadata)
-            for field in dataclasses.fields(kind)
-        }
-        if (version := _cell(cells, "version", int, {})) != _VERSION:
+        if not 1 <= (version := _cell(cells, "version", int, {})) <= _version(kind):
             raise ValueError(f"it has format version {version}. Upgrade unitprune.")
+        values = {
+            name: _cell(cells, name, field.type, field.metadata)
+            for name, field in _columns(kind, version).items()
+        }
         return kind(**values)
     except ValueError as error:
         raise ValueError(f"{where}: {error}") from None

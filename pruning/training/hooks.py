@@ -1,9 +1,11 @@
-"""The base of the training loop's hooks."""
+"""The base of the training loop's hooks, and the one that every run has."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import keras
+
+from unitprune.backend import optimizer_slots
 
 Logs = Mapping[str, Any] | None
 
@@ -35,3 +37,17 @@ class Hook(keras.callbacks.Callback):
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Takes back what `get_state` gave."""
+
+
+class AveragedWeights(Hook):
+    """Under `use_ema`, ends a run with the weights' averages, as `fit` does."""
+
+    def __init__(self, last_step: int) -> None:
+        super().__init__()
+        self._last_step = last_step
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        optimizer = optimizer_slots.inner(self.model.optimizer)
+        if self.step(batch) + 1 == self._last_step and optimizer.use_ema:
+            self.catch_up(changes=True)
+            optimizer.finalize_variable_values(optimizer_slots.variables_of(optimizer))

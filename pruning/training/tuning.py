@@ -17,6 +17,7 @@ from unitprune.inputs.signature import graph_ends
 from unitprune.methods.task import evidence, losses, weighting
 from unitprune.methods.task.description import Targets, Task, run_in_chunks
 from unitprune.training import batch_norm, kernels
+from unitprune.training.hooks import AveragedWeights
 from unitprune.training.loop import Loop
 
 LEARNING_RATE = 3e-4
@@ -106,36 +107,46 @@ def _with_scaled_losses(task: Task, chunk: Chunk) -> Task:
     return dataclasses.replace(task, compiled=compiled)
 
 
+def usual_schedule(peak: float, steps: int) -> Any:
+    """A short warm-up, and then a cosine decay."""
+    warm = max(1, round(_WARM_UP_SHARE * steps))
+    return keras.optimizers.schedules.CosineDecay(
+        0.0, max(1, steps - warm), warmup_target=float(peak), warmup_steps=warm
+    )
+
+
 def distil(
     student: Structure,
     loss: DistillationLoss,
     batches: Iterable[Any],
     steps: int,
-    learning_rate: float = LEARNING_RATE,
+    optimizer: keras.Optimizer,
     mixed_precision: bool = False,
     align: Callable[[Structure], Structure] = lambda student: student,
 ) -> Structure:
-    """Trains a copy of the student with Adam, and returns it uncompiled.
+    """Trains a copy of the student, and returns it uncompiled.
 
     Args:
         student: It is left untouched.
         loss: What it minimises.
         batches: Endless batches, as for `Loop`.
         steps: How many updates to make.
-        learning_rate: The peak, after a short warm-up and before a cosine decay.
+        optimizer: A new one.
         mixed_precision: As for `Loop`.
         align: Gives a student's outputs the form that the teacher's have.
     """
     copy = shrink.copy(student)
     model = _with_scores(align(copy))
-    warm = max(1, round(_WARM_UP_SHARE * steps))
-    rate = keras.optimizers.schedules.CosineDecay(
-        0.0, max(1, steps - warm), warmup_target=float(learning_rate), warmup_steps=warm
-    )
     restore = _unfreeze(copy.model)
-    model.compile(keras.optimizers.Adam(rate), jit_compile=False)
+    model.compile(optimizer, jit_compile=False)
     model.optimizer.build(model.trainable_weights)
-    loop = Loop(model, loss, [], mixed_precision, teacher=loss.task.network.model)
+    loop = Loop(
+        model,
+        loss,
+        [AveragedWeights(steps)],
+        mixed_precision,
+        teacher=loss.task.network.model,
+    )
     loop.run(batches, steps, "fine-tuning")
     batch_norm.Statistics(copy.network, lambda: batches, steps).fit()
     restore()

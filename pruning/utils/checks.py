@@ -103,11 +103,11 @@ def seed(value: Any) -> None:
         )
 
 
-def listing(names: Iterable[Any]) -> str:
+def listing(names: Iterable[Any], most: int | None = _MOST_LISTED) -> str:
     """Joins names with commas, cutting a long list short."""
     words = [str(name) for name in names]
-    more = len(words) - _MOST_LISTED
-    return ", ".join(words[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
+    more = len(words) - len(words[:most])
+    return ", ".join(words[:most]) + (f" and {more} more" if more > 0 else "")
 
 
 def choice(kind: str, name: Any, known: Collection[str]) -> None:
@@ -116,12 +116,14 @@ def choice(kind: str, name: Any, known: Collection[str]) -> None:
         raise ValueError(unknown(kind, name, known))
 
 
-def unknown(kind: str, name: Any, known: Iterable[str]) -> str:
+def unknown(
+    kind: str, name: Any, known: Iterable[str], most: int | None = _MOST_LISTED
+) -> str:
     """The message for a name that is not among `known`, with a suggestion."""
     by_lower_case = {choice.lower(): choice for choice in known}
     close = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1)
     hint = f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
-    choices = listing(by_lower_case.values())
+    choices = listing(by_lower_case.values(), most)
     return f"Unknown {kind} {name!r}.{hint} Choose from: {choices}."
 
 

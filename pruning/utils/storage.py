@@ -24,6 +24,12 @@ class Record:
     """A dataclass that is kept as a JSON file. Reading checks its fields' types."""
 
     FILE_NAME: ClassVar[str]
+    VERSION: ClassVar[int] = _VERSION
+
+    @classmethod
+    def upgraded(cls, content: dict[str, Any]) -> dict[str, Any]:
+        """The content of a file of any earlier version, as this version has it."""
+        return content
 
     @classmethod
     def find(cls, folder: files.PathLike) -> Self | None:
@@ -33,9 +39,11 @@ class Record:
             return None
         import pydantic  # Slow to import, and a new folder needs none.
 
-        content = files.from_json(path.read_bytes(), _VERSION, (), path)
+        content = files.from_json(path.read_bytes(), None, (), path)
+        if content.get("version") not in range(1, cls.VERSION):
+            files.require_version(content.get("version"), cls.VERSION, path)
         try:
-            return pydantic.TypeAdapter(cls).validate_python(content)
+            return pydantic.TypeAdapter(cls).validate_python(cls.upgraded(content))
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             field = ".".join(map(str, first["loc"]))
@@ -43,7 +51,7 @@ class Record:
 
     def save(self, folder: pathlib.Path) -> None:
         """Writes the record, and then the tables that are made from it."""
-        text = files.to_json(dataclasses.asdict(self), _VERSION)
+        text = files.to_json(dataclasses.asdict(self), self.VERSION)
         for name, content in {self.FILE_NAME: text, **self.tables()}.items():
             files.write(folder / name, content)
 

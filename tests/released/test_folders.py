@@ -20,7 +20,6 @@ from unitprune.reports import grouping
 RUNS = (cases.trained, cases.with_recipe, cases.by_layer, cases.by_unit)
 TABLES = {
     cases.sweep: "sweep.csv",
-    cases.comparison: "compare.csv",
     cases.search: "amc.csv",
 }
 
@@ -75,6 +74,25 @@ def test_a_finished_run_keeps_its_results(released, tmp_path, run):
     assert (outcome.test_loss, outcome.macs) == (results["test_loss"], results["macs"])
     for name in ("model.keras", "plan.json", "results.json", "ckpt-2.index"):
         assert (folder / name).read_bytes() == (finished / name).read_bytes()
+
+
+@pytest.mark.parametrize("start", ["interrupted", "finished"])
+def test_a_comparison_is_completed_at_version_2(released, tmp_path, start):
+    earlier, finished = (
+        pd.read_csv(released / "comparison" / name / "compare.csv").drop(
+            columns="version"
+        )
+        for name in (start, "finished")
+    )
+
+    folder = resume(cases.comparison, released, f"comparison/{start}", tmp_path)
+
+    table = pd.read_csv(folder / "compare.csv")
+    assert table.method[0] == "unpruned" and set(table.version) == {2}
+    assert set(table.network) == {str(released / "source.keras")}
+    pruned = table[finished.columns][1:].reset_index(drop=True)
+    pd.testing.assert_frame_equal(pruned[: len(earlier)], earlier, check_exact=True)
+    pd.testing.assert_frame_equal(pruned, finished, atol=1e-3)
 
 
 @pytest.mark.parametrize("start", ["interrupted", "finished"])

@@ -15,8 +15,7 @@ import numpy as np
 
 from unitprune.graph.execution.network import Network
 from unitprune.graph.execution.nodes import Ref
-from unitprune.methods.scoring import registry
-from unitprune.utils import files
+from unitprune.utils import files, gin_references
 
 _LIBRARIES = tuple(
     sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")
@@ -57,6 +56,22 @@ def plain(value: Any) -> Any:
     return json.loads(json.dumps(value, default=encode, skipkeys=True))
 
 
+def training_settings(loss: Any = None, regularizer: Any = None) -> dict[str, Any]:
+    """What identifies a loss and a regulariser, where a run has them."""
+    found: dict[str, Any] = {}
+    if isinstance(loss, keras.Loss):
+        found["loss"] = plain({**loss.get_config(), "name": type(loss).__name__})
+    elif loss is not None:
+        found["loss"] = plain(loss)
+    if loss is not None and _is_users(inspect.unwrap(loss)):
+        found["the loss's code"] = code(loss)
+    if regularizer is not None:
+        found["regularizer"] = plain(
+            [regularizer, regularizer.strength, regularizer.exclude]
+        )
+    return found
+
+
 def code(function: Callable[..., Any]) -> str:
     """A digest of a function, the user's code that it calls, and its settings."""
     return files.digest(_code(function, set(), root=True))
@@ -70,7 +85,7 @@ def _code(thing: Any, seen: set[int], root: bool = False) -> Iterator[Any]:
         yield from _code(thing.func, seen, root)
     elif inspect.isfunction(thing):
         seen.add(id(thing))
-        if scopes := registry.without_gin(thing)[0]:
+        if scopes := gin_references.without_gin(thing)[0]:
             with gin.config_scope(scopes):
                 parts = list(_code(thing.__wrapped__, seen, root))  # type: ignore[attr-defined]
             yield from parts

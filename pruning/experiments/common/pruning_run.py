@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import gin
-import keras
 
 from unitprune.experiments.common import provenance
 from unitprune.experiments.common.run import Outcome, Run
@@ -19,8 +18,11 @@ from unitprune.models.run_folder import RunRecord
 from unitprune.pruner import UnitPruner
 from unitprune.training.checkpoints import Periods
 from unitprune.training.hooks import Hook
+from unitprune.training.optimization import Optimization
 from unitprune.training.summaries import Logger
 from unitprune.utils import checks
+
+USUAL_LR = 1e-4
 
 _log = logging.getLogger(__name__)
 
@@ -30,8 +32,7 @@ class Finetuning:
     """The settings that both experiments have, checked."""
 
     n_finetune: int
-    lr: float
-    momentum: float
+    optimization: Optimization
     checkpoint_interval: int
     log_interval: int
     keep_checkpoints: int | None
@@ -42,8 +43,6 @@ class Finetuning:
         checks.integers(1, checkpoint_interval=self.checkpoint_interval)
         checks.optional_integers(1, keep_checkpoints=self.keep_checkpoints)
         checks.booleans(mixed_precision=self.mixed_precision)
-        checks.non_negative(lr=self.lr)
-        checks.fractions(momentum=self.momentum)
 
     def periods(self, counter: str, steps: int, count: int) -> Periods:
         """A run of `count` periods, saved as these settings say."""
@@ -71,15 +70,15 @@ class Finetuning:
         settings = {
             **settings,
             "n_finetune": self.n_finetune,
-            "lr": self.lr,
-            "momentum": self.momentum,
+            **self.optimization.settings(periods.last_step),
             "val_size": setup.datasets.parts["subset_val"].count,
             "pruning_method": registry.scorer_name(scorer),
             "repair": pruner.repair,
             "the scorer's code": provenance.code(scorer),
         }
-        sgd = keras.optimizers.SGD(float(self.lr), float(self.momentum))
-        run = Run(store, command, setup, settings, sgd, periods, self.mixed_precision)
+        optimizer = self.optimization.build(periods.last_step)
+        loss, mixed = self.optimization.loss_object(), self.mixed_precision
+        run = Run(store, command, setup, settings, optimizer, loss, periods, mixed)
         logger = run.logger(self.log_interval, choose_layers(setup.structure, layers))
         return run.complete([schedule(pruner, logger), logger], narrows=True)
 

@@ -23,9 +23,9 @@ from unitprune.methods.evaluation import assessment
 from unitprune.methods.evaluation.evaluator import Evaluator
 from unitprune.models import model_files, remote, run_folder
 from unitprune.models.run_folder import RunRecord
-from unitprune.training import batch_norm, recovery
+from unitprune.training import batch_norm, optimization, recovery
 from unitprune.training.checkpoints import Checkpointer, Periods
-from unitprune.training.hooks import Hook
+from unitprune.training.hooks import AveragedWeights, Hook
 from unitprune.training.loop import Loop, supervised
 from unitprune.training.narrowing import Narrowing
 from unitprune.training.summaries import Logger, Summaries
@@ -101,6 +101,7 @@ class Run:
         setup: The model, uncompiled, and its data.
         settings: The experiment's own settings that the weights depend on.
         optimizer: A new optimizer.
+        loss: What training minimises. None means cross-entropy, as in evaluation.
         periods: The run's length, and when it saves.
         mixed_precision: As for `Loop`.
     """
@@ -112,6 +113,7 @@ class Run:
         setup: Setup,
         settings: Mapping[str, Any],
         optimizer: keras.Optimizer,
+        loss: Any,
         periods: Periods,
         mixed_precision: bool,
     ) -> None:
@@ -127,8 +129,11 @@ class Run:
         settings = {
             **settings,
             "mixed_precision": mixed_precision,
-            **setup.settings("seed", "batch_size", "shuffle_size"),
+            **setup.batch_settings(),
+            **setup.settings("seed"),
+            **provenance.training_settings(loss),
         }
+        self._task = optimization.with_loss(setup.collector.task, loss)
         self._checkpoint = self._begin_or_resume(
             RunRecord(
                 command, model.name, setup.datasets.info, provenance.plain(settings)
@@ -181,7 +186,9 @@ class Run:
         narrowing = Narrowing(
             setup.structure, batch_size, lambda model: loop.use(model)
         )
-        hooks = [*hooks, narrowing] if narrows else hooks
+        if narrows and optimizer_slots.is_elementwise(setup.model.optimizer):
+            hooks = [*hooks, narrowing]
+        hooks = [*hooks, AveragedWeights(last_step)]
         statistics = batch_norm.Statistics(
             setup.structure.network,
             lambda: setup.datasets.training_batches(0),
@@ -200,7 +207,7 @@ class Run:
             hook.catch_up = narrowing.bring_back  # type: ignore[method-assign]
         loop: Loop = Loop(
             setup.model,
-            supervised(setup.collector.task),
+            supervised(self._task),
             [*hooks, checkpointer],
             self._mixed_precision,
         )

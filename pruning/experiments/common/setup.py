@@ -11,7 +11,7 @@ import gin
 import keras
 
 from unitprune import backend, data
-from unitprune.data.sources import find_source
+from unitprune.data import sources
 from unitprune.experiments.common import provenance
 from unitprune.graph.groups import discovery
 from unitprune.graph.groups.structure import Group, Structure
@@ -83,6 +83,15 @@ class Setup:
         """Measures the model on the scoring subset."""
         return Collector(self.structure, self.examples["subset_val"])
 
+    def summary(self) -> str:
+        """One line on the model and the data."""
+        info, parts = self.datasets.info, self.datasets.parts
+        return (
+            f"Model: {self.model.name}, {self.model.count_params():,} parameters. "
+            f"Data: {info.name}, {parts['dataset_train'].count:,} training images of "
+            f"shape {info.image_shape}, {len(info.class_names)} classes."
+        )
+
     def describe(self) -> str:
         """The model's name, the arguments that it was built from, and its layers."""
         network = self.structure.network
@@ -106,6 +115,10 @@ class Setup:
 
     def settings(self, *sampling: str) -> dict[str, Any]:
         """What identifies the model and the data, with these fields of its sampling."""
+        return {**self.data_settings(*sampling), **self.model_settings()}
+
+    def data_settings(self, *sampling: str) -> dict[str, Any]:
+        """What identifies the data, with these fields of its sampling."""
         datasets, info = self.datasets, self.datasets.info
         return {
             **{name: getattr(datasets.sampling, name) for name in sampling},
@@ -113,7 +126,15 @@ class Setup:
             "scaling": info.scaling,
             "image_size": info.image_shape[0],
             "the data": files.digest([datasets.fingerprint(), info.class_names]),
-            **self.model_settings(),
+        }
+
+    def batch_settings(self) -> dict[str, Any]:
+        """What else the training batches depend on, apart from the seed."""
+        sampling, chosen = self.datasets.sampling, self.datasets.info.augmentation
+        return {
+            "batch_size": sampling.batch_size,
+            "shuffle_size": sampling.shuffle_size,
+            **({} if chosen is None else {"augmentation": chosen}),
         }
 
     def with_biases(self, among: Iterable[Group]) -> "Setup":
@@ -139,13 +160,14 @@ class LazyDataset:
 
 
 def prepare(
-    dataset_name: str | None,
+    dataset_name: sources.Dataset | None,
     model_dir: files.PathLike | None,
     seed: int,
     data_options: Options,
     model_options: Options,
     default_dataset: str = "cifar10",
     strategy: distribution.Choice = None,
+    quiet: bool = False,
 ) -> Setup:
     """Opens the data, then loads or builds the model.
 
@@ -157,6 +179,7 @@ def prepare(
         model_options: Likewise for `get_model`.
         default_dataset: See `dataset_name`.
         strategy: Where the model's variables live.
+        quiet: Whether to leave out the line of the log on the model and the data.
     """
     checks.seed(seed)
     given = dict(model_options or {})
@@ -185,25 +208,26 @@ def prepare(
         arguments=arguments,
         added_biases=stored.added_biases() if stored else (),
     )
-    _log.info("%s", setup.describe())
+    if not quiet:
+        _log.info("%s", setup.summary())
     return setup
 
 
-def _arguments(name: str | None) -> dict[str, Any]:
+def _arguments(name: Any) -> dict[str, Any]:
     """What a model is built from. Defaults count, so binding one changes nothing."""
     parameters = inspect.signature(arch.generic_convnet).parameters
-    bound = gin.get_bindings(arch.generic_convnet)
+    bound = arch.bound_arguments()
     values = {
         f"generic_convnet.{key}": bound.get(key, parameter.default)
         for key, parameter in parameters.items()
         if key not in ("input_shape", "name")
     }
-    takes_them = name is None or name in model_defs.ARCHS
+    takes_them = name is None or (isinstance(name, str) and name in model_defs.ARCHS)
     return provenance.plain({"model_arch_name": name, **(values if takes_them else {})})
 
 
 def _open_data(
-    names: list[str | None],
+    names: list[Any],
     default_name: str,
     recorded: data.DatasetInfo | None,
     options: dict[str, Any],
@@ -216,22 +240,23 @@ def _open_data(
                 "`get_datasets.%s` gives way to the experiment's %r.", key, value
             )
     wanted = {**bound, **options}
-    asked = list(dict.fromkeys(filter(None, [*names, wanted.get("dataset_name")])))
-    for name in asked:
-        find_source(name)
+    given = filter(None, [*names, wanted.get("dataset_name")])
+    asked = {str(sources.name_of(each)): each for each in given}
+    for each in asked.values():
+        sources.find_source(each)
     if len(asked) > 1:
-        raise ValueError(
-            f"`dataset_name` is bound to both {asked[0]!r} and {asked[1]!r}."
-        )
-    wanted["dataset_name"] = asked[0] if asked else None
+        first, second, *_ = asked
+        raise ValueError(f"`dataset_name` is bound to both {first!r} and {second!r}.")
+    wanted["dataset_name"], dataset = next(iter(asked.items()), (None, None))
     if recorded is None:
-        options["dataset_name"] = wanted["dataset_name"] or default_name
+        options["dataset_name"] = dataset or default_name
         return data.get_datasets(**options)
-    inherited = {
+    inherited: dict[str, Any] = {
         "dataset_name": recorded.name,
         "scaling": recorded.scaling,
         "image_size": recorded.image_shape[0],
         "resize": recorded.resize,
+        "channels": recorded.image_shape[2],
     }
     for key, value in inherited.items():
         if wanted.get(key) not in (None, value):
@@ -241,6 +266,9 @@ def _open_data(
             )
     if wanted.get("data_dir") is None:
         options["data_dir"] = recorded.data_dir
+    if wanted.get("augmentation") is None:
+        options["augmentation"] = recorded.augmentation
+    inherited["dataset_name"] = dataset or recorded.name
     datasets = data.get_datasets(**{**options, **inherited})
     if datasets.info.class_names != recorded.class_names:
         raise ValueError(

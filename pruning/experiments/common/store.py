@@ -40,7 +40,9 @@ class _Kind(NamedTuple):
 _KINDS: dict[type[storage.Record], _Kind] = {
     RunRecord: _Kind("a training run", (MODEL, PLAN, INITIAL, "ckpt-*.index")),
     sweep_table.Sweep: _Kind("a sweep", (sweep_table.FILE,)),
-    compare_table.Comparison: _Kind("a comparison", (compare_table.FILE,)),
+    compare_table.Comparison: _Kind(
+        "a comparison", (compare_table.FILE, compare_table.CORRELATIONS_FILE)
+    ),
     amc_table.Search: _Kind(
         "a search", (MODEL, PLAN, INITIAL, amc_table.FILE, amc_table.STATE)
     ),

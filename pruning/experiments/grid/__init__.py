@@ -1,0 +1,1 @@
+"""The grid of `compare`: its cells, how one is run, and where."""
