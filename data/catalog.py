@@ -54,6 +54,8 @@ def open_tfds(name: str, data_dir: str | None, size: int) -> splits.Splits:
     image, label = (builder.info.features[key] for key in keys)
     # Photos may be grey or have transparency, whatever their feature declares.
     shape = *image.shape[:2], 1 if image.shape[2] == 1 else 3
+    is_imagenet = builder.name == "imagenet2012"
+    _require_splits(builder, ("train", "validation") if is_imagenet else ("train",))
     reader = functools.partial(_Reader, tfds, builder, keys, shape)
     train = reader("train")
     if test_split := _test_split(builder, reader):
@@ -94,11 +96,9 @@ def _test_split(builder: Any, reader: Callable[[str], _Reader]) -> str | None:
     """The first split with a usual name that has labels. Hidden ones are -1."""
     present = builder.info.splits
     if builder.name == "imagenet2012":
-        _require_splits(builder, ("train", "validation"))
         return "validation"
     if not present:  # As under `tfds.testing.mock_data`.
         return "test"
-    _require_splits(builder, ("train",))
     for name in filter(present.__contains__, splits.TEST_NAMES):
         if next(iter(reader(name).records(0, 1)))[1] >= 0:
             return name

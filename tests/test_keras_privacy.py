@@ -18,7 +18,7 @@ NOT_KERAS = {
     "pruning/recipes/modifiers/rate_modifiers.py": {"_timing"},
     "pruning/experiments/amc.py": {"vars(config)"},
     "pruning/experiments/common/provenance.py": {"vars(thing)", "__dict__"},
-    "pruning/methods/scoring/registry.py": {"vars(gin.config)"},
+    "pruning/utils/gin_references.py": {"vars(gin.config)"},
     "pruning/oneshot/call.py": {"_repr_html_"},
     "models/applications.py": {"vars(keras.applications)"},  # A module's public names.
 }

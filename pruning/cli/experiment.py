@@ -25,6 +25,13 @@ _EXPERIMENTS = {
     "compare": ("compare_methods", "Compare scorers and repairs at equal MACs."),
     "amc": ("search_widths", "Let an agent search for each layer's width."),
 }
+# They register what only some commands use, and any command's gin file may bind.
+_SHARED_MODULES = (
+    "pruner",
+    "training.optimization",
+    "training.regularizers",
+    "experiments.grid.executors",
+)
 
 
 class _Help(argparse.Action):
@@ -98,6 +105,8 @@ def _run(name: str, args: argparse.Namespace) -> object:
         startup.start_tensorflow(args.imports, outdir)
         # Only this experiment is imported, so its bare name binds.
         module = importlib.import_module(f"unitprune.experiments.{name}")
+        for shared in _SHARED_MODULES:
+            importlib.import_module(f"unitprune.{shared}")
         experiment = _configurable(name)
         function = getattr(module, experiment.name)
         config.parse(paths, args.gin_binding, experiment, _other_selectors(name))

@@ -154,6 +154,12 @@ def _open(
     for name, scorer in axes.scorers.items():
         settings[f"the code of {name}"] = provenance.code(scorer)
     settings.update(_plan_training(runner, trial.setup, axes, optimizations))
+    stored, key = (
+        store.record.made_from if store.record else {},
+        "the code of gate_gradient",
+    )
+    if key in stored:
+        stored[key] = provenance.upgraded_code(stored[key], trial.statistics)
     results = Results(store, networks, settings)
     runner.rename(results.names)
     return results

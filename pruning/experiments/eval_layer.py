@@ -189,6 +189,9 @@ class _Sweeper:
                 reason = f"and {Sweep.FILE_NAME} does not say how it was made"
                 self._store.refuse([name], reason)
             stored = {**made_from, **self._results.curves[name].made_from}
+            stored["the scorer's code"] = provenance.upgraded_code(
+                stored["the scorer's code"], lambda: self._statistics
+            )
             advice = f"To have that curve made again, delete {name}."
             self._store.require_same(stored, {**stored, **made_from}, advice)
 

@@ -106,6 +106,7 @@ def prune_and_finetune_model(
             the model of `get_model`.
         pruner_options: Arguments of `UnitPruner`, in place of gin bindings.
     """
+    workers = distribution.workers_of(strategy)  # Before an optimizer makes a tensor.
     tuning = pruning_run.Finetuning(
         n_finetune,
         Optimization(optimizer, lr, lr_schedule, momentum, loss, pruning_run.USUAL_LR),
@@ -116,7 +117,7 @@ def prune_and_finetune_model(
     )
     checks.integers(1, n_units_target=n_units_target)
     checks.non_negative(flop_regularizer=flop_regularizer)
-    with claim(outdir, RunRecord, distribution.workers_of(strategy)) as store:
+    with claim(outdir, RunRecord, workers) as store:
         setup = prepare(
             dataset_name,
             model_dir,

@@ -108,6 +108,7 @@ def prune_and_finetune_model(
             each entry.
         pruner_options: Arguments of `UnitPruner`, in place of gin bindings.
     """
+    workers = distribution.workers_of(strategy)  # Before an optimizer makes a tensor.
     tuning = pruning_run.Finetuning(
         n_finetune,
         Optimization(optimizer, lr, lr_schedule, momentum, loss, pruning_run.USUAL_LR),
@@ -121,7 +122,7 @@ def prune_and_finetune_model(
     pairs = checks.pairs("pruning_schedule", pruning_schedule, "[('conv_1', 0.5)]")
     for layer, fraction in pairs:
         checks.fractions(**{f"pruning_schedule fraction of {layer}": fraction})
-    with claim(outdir, RunRecord, distribution.workers_of(strategy)) as store:
+    with claim(outdir, RunRecord, workers) as store:
         setup = prepare(
             dataset_name,
             model_dir,

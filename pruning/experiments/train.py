@@ -106,6 +106,7 @@ def train_model(
     checks.booleans(mixed_precision=mixed_precision)
     checks.non_negative(lr_decay=lr_decay)
     checks.fractions(probe_fraction=probe_fraction)
+    workers = distribution.workers_of(strategy)  # Before an optimizer makes a tensor.
     optimization = Optimization(optimizer, lr, lr_schedule, momentum, loss, _USUAL_LR)
     if run_recipe.sets_rate and optimization.has_schedule:
         raise ValueError("The recipe sets the learning rate. Leave out the schedule.")
@@ -117,7 +118,7 @@ def train_model(
         )
         return rate if run_recipe.sets_rate else falling
 
-    with claim(outdir, RunRecord, distribution.workers_of(strategy)) as store:
+    with claim(outdir, RunRecord, workers) as store:
         setup = prepare(
             dataset_name, None, seed, data_options, model_options, strategy=strategy
         )

@@ -9,7 +9,7 @@ import functools
 import os
 import pathlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from unitprune.reports import compare_table, records
 from unitprune.reports.compare_table import Comparison, CorrelationRow, Network, Row
@@ -26,11 +26,13 @@ _COMPARISON_SETUP = (
 )
 
 
-class _Origin(NamedTuple):
-    """Digests of what a row was made from."""
+@dataclasses.dataclass(frozen=True)
+class _Origin:
+    """Digests of what a row was made from, and the name of its network, if any."""
 
     setup: str
     code: str
+    network: str = dataclasses.field(default="", compare=False)
 
 
 _Table = list[tuple[Any, _Origin]]
@@ -85,7 +87,9 @@ def _read_comparison(path: pathlib.Path, kind: Any = Row) -> _Table:
         network = record.networks.get(row.network, Network("", "", ""))
         setup = files.digest([shared, network.architecture, network.training])
         code = record.made_from.get(f"the code of {row.method}", "")
-        table.append((row, _Origin(setup, code)))
+        # Between folders, only its weights tell which network a name stands for.
+        identified = dataclasses.replace(row, network=network.weights or row.network)
+        table.append((identified, _Origin(setup, code, row.network)))
     return table
 
 
@@ -106,7 +110,7 @@ def _named(
         folder = path.parent.relative_to(above).as_posix()
         has_kinds = len({origin.setup for _, origin in table}) > 1
         for row, origin in table:
-            place = getattr(row, "network", folder) if has_kinds else folder
+            place = origin.network if has_kinds and origin.network else folder
             known = labels.setdefault(row.method, {})
             taken = place in known.values()
             known.setdefault(origin, f"{place}, {len(known) + 1}" if taken else place)

@@ -85,9 +85,9 @@ def test_a_users_config_imports_a_scorer_beside_it(digits_run, tmp_path):
         ("train", ["train_model.dataset_name=digits"], None, "text needs quotes"),
         (
             "train",
-            ["train_model.dataset_name='mnist'"],
+            ["train_model.dataset_name='mnits'"],
             None,
-            "Unknown dataset 'mnist'",
+            "Unknown dataset 'mnits'",
         ),
         ("train", [], "train_small", "Did you mean 'train_small_conv'"),
         (
@@ -148,9 +148,8 @@ def test_prune_then_export(digits_run, tmp_path):
     assert "is taken as logits" in done.stdout and "Validation accuracy" in done.stdout
     small = keras.saving.load_model(tmp_path / "small.keras")
     assert small.get_layer("conv_1").filters == 32
-    assert small.get_layer("conv_2").filters == len(
-        Plan.load(tmp_path / "p.json").keep["conv_2"]
-    )
+    plan = Plan.load(tmp_path / "p.json")
+    assert small.get_layer("conv_2_rank").filters == plan.ranks["conv_2"]
     before = stand_ins.contents(tmp_path)
     assert_clear_error(execute(prune, cwd=tmp_path), "pass --overwrite")
     assert stand_ins.contents(tmp_path) == before

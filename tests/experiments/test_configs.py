@@ -62,7 +62,7 @@ def test_the_small_configs_run_one_after_the_other(tfds_dir, tmp_path):
 
     compared = run("compare", repairs=["mean"], budgets=[0.5], seeds=[8])
 
-    assert len(compared.read_text().splitlines()) == 1 + 7
+    assert len(compared.read_text().splitlines()) == 2 + 7
     assert len(list(table.parent.glob("*.pickle"))) == 5 * 12
     assert run("amc", episodes=2).macs <= 0.3 * full.macs
     assert halved.macs < trimmed.macs < full.macs == 6_044_416

@@ -68,7 +68,7 @@ def test_a_comparison_keeps_the_bindings_of_both(digits_run, tmp_path):
             data_options=DATA,
         )
 
-        lo, hi = records.read(Row, path)
+        _, lo, hi = records.read(Row, path)
         assert (lo.method, hi.method) == ("lo/by_index", "hi/by_index")
         assert lo.test_loss != hi.test_loss
         gin.clear_config()

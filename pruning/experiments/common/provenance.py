@@ -15,11 +15,14 @@ import numpy as np
 
 from unitprune.graph.execution.network import Network
 from unitprune.graph.execution.nodes import Ref
+from unitprune.methods.scoring import scorers
+from unitprune.methods.statistics.cache import Statistics
 from unitprune.utils import files, gin_references
 
 _LIBRARIES = tuple(
     sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")
 )
+_GATE_GRADIENT_OF_0_1_0 = "eb77055eb184c7c7ee74"
 
 
 def architecture(network: Network) -> str:
@@ -75,6 +78,22 @@ def training_settings(loss: Any = None, regularizer: Any = None) -> dict[str, An
 def code(function: Callable[..., Any]) -> str:
     """A digest of a function, the user's code that it calls, and its settings."""
     return files.digest(_code(function, set(), root=True))
+
+
+def upgraded_code(stored: str, statistics: Callable[[], Statistics]) -> str:
+    """A stored scorer's digest, or today's if that scorer still gives the same scores.
+
+    0.1.0 put the gate of `gate_gradient` after the nonlinearity. In a plain network of
+    ReLUs that makes no difference, so such results can go on.
+    """
+    if stored != _GATE_GRADIENT_OF_0_1_0:
+        return stored
+    found = statistics()
+    is_same = all(
+        np.allclose(new, found.taylor[group].squared_rs, 1e-3, 1e-6 * new.max())
+        for group, new in found.gate_gradients.items()
+    )
+    return code(scorers.gate_gradient) if is_same else stored
 
 
 def _code(thing: Any, seen: set[int], root: bool = False) -> Iterator[Any]:

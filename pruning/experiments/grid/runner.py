@@ -122,8 +122,7 @@ class Runner:
     def correlate(self, job: tuple[str, int]) -> list[CorrelationRow]:
         """Each scorer's rank correlation with the oracle, for a network and a seed."""
         network, seed = job
-        trial = self.trial(network, seed)
-        statistics = Statistics(trial.setup.collector, trial.groups, seed)
+        statistics = self.trial(network, seed).statistics()
         return [
             CorrelationRow(
                 name, network, seed, *correlation.with_oracle(each, statistics)
@@ -149,6 +148,11 @@ class Trial:
         self.groups = free_groups(structure, exclude)
         self.budget = Budget(structure, Candidates(self.groups), "macs", round_to)
         self.cut = functools.lru_cache(1)(self._cut)
+
+    def statistics(self) -> Statistics:
+        """Those of all its groups, on the whole scoring subset."""
+        setup = self.setup
+        return Statistics(setup.collector, self.groups, setup.datasets.sampling.seed)
 
     @functools.cached_property
     def _planner(self) -> Planner:

@@ -283,7 +283,7 @@ def test_contract_of_every_scorer(name):
     model.set_weights([*(each[..., order] for each in own), kernel[order], bias])
     shuffled = scores((x, y))
 
-    assert len(BUILT_IN) == 13 and len(np.unique(whole)) > 3
+    assert len(BUILT_IN) == 15 and len(np.unique(whole)) > 3
     np.testing.assert_allclose(batched, whole, rtol=1e-4)
     np.testing.assert_allclose(
         shuffled, whole if name == "rand" else whole[order], 1e-3
