@@ -47,7 +47,7 @@ test-extras:
 # A fresh environment with every extra, and each requirement at its lower bound.
 install-lowest:
 	$(PYTHON) -m venv --clear $(LOWEST)
-	grep -oE '[A-Za-z0-9_-]+>=[0-9.]+' setup.py | sed 's/>=/==/' > $(LOWEST)/bounds.txt
+	grep -oE '[A-Za-z0-9_-]+>=[0-9][0-9a-z.]*' setup.py | sed 's/>=/==/' > $(LOWEST)/bounds.txt
 	$(MAKE) install VENV=$(LOWEST) EXTRAS=dev,hub,rl,cub200 PIP_FLAGS='-c $(LOWEST)/bounds.txt $(TORCH)'
 
 test-lowest: install-lowest

@@ -12,6 +12,12 @@ FOLDERS = {
 }
 DASK = ["distributed>=2025.1"]
 EXPORT = ["ai-edge-litert>=2.2", "onnxruntime>=1.23", "tf2onnx>=1.17"]
+# It has only dated development releases, and only for Linux on x86.
+MICRO = [
+    "ai-edge-litert>=2.2",
+    "tflite-micro>=0.dev20261023182759; "
+    "sys_platform == 'linux' and platform_machine == 'x86_64'",
+]
 
 setuptools.setup(
     name="unitprune",
@@ -68,10 +74,12 @@ setuptools.setup(
             "safetensors>=0.5",
             "tokenizers>=0.22,<1",  # Its byte-pair tokenizers fail with 1.0.
         ],
+        "micro": MICRO,
         "rl": ["stable-baselines3>=2.5"],
         "dev": [
             *DASK,
             *EXPORT,
+            *MICRO,
             "black>=26.1",  # griffe2md wraps long signatures with it.
             "build>=1.2.1",
             "griffe2md==1.5.1",  # Another version may lay docs/api.md out otherwise.

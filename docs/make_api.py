@@ -17,7 +17,7 @@ the place to start, and [Recipes](recipes.md#modifiers) lists each modifier's fi
 # Each public module, with its public names if it has no `__all__`.
 MODULES = {
     "unitprune": None,
-    "unitprune.exporting": ["export"],
+    "unitprune.exporting": ["export", "memory_needs"],
     "unitprune.pruner": [
         "get_pruning_measurements",
         "process_layers2prune",

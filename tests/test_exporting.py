@@ -5,7 +5,9 @@ from ai_edge_litert.interpreter import Interpreter
 
 from tests import tasks, zoo
 from unitprune import exporting
-from unitprune.exporting import writing
+from unitprune.backend import litert
+from unitprune.conversion import graphs
+from unitprune.graph.groups import discovery
 
 
 def two_ended():
@@ -69,9 +71,10 @@ def test_int8_computes_in_eight_bits(tmp_path):
 
 
 def test_a_wrong_export_is_not_written(tmp_path, monkeypatch):
-    write = writing.write
-    other = zoo.chain((5,), keras.layers.Dense(3))
-    monkeypatch.setattr(writing, "write", lambda model, *rest: write(other, *rest))
+    write, other = graphs.write, zoo.mlp()
+    other.layers[-1].kernel.assign(other.layers[-1].kernel * 2)
+    structure = discovery.open_model(other, None)[0]
+    monkeypatch.setattr(graphs, "write", lambda _, *rest: write(structure, *rest))
 
     with pytest.raises(ValueError, match="nothing was written"):
         exporting.export(zoo.mlp(), tmp_path / "m.tflite")
@@ -85,6 +88,10 @@ def test_a_wrong_export_is_not_written(tmp_path, monkeypatch):
         ("m.bin", {}, "Cannot tell the format"),
         ("m.onnx", {"int8": True}, "LiteRT"),
         ("m.tflite", {"int8": True}, "needs `data`"),
+        ("m.tflite", {"integer_io": True}, "need `int8=True`"),
+        ("m.tflite", {"batch_size": 0}, "at least 1"),
+        ("m.onnx", {"memory": True}, "for LiteRT"),
+        ("m.tflite", {"c_array": "m.txt"}, "must end in .c"),
         ("photos", {"overwrite": True}, "is something else"),
         ("missing/m.onnx", {}, "no writable folder"),
     ],
@@ -132,32 +139,154 @@ def test_a_graph_that_stores_training_true_is_exported_at_inference(tmp_path, na
     assert exported.difference < 1e-5
 
 
-def with_a_large_feature(last):
-    """A model that normalises its input, and data in which 8 bits hold one feature."""
+def with_a_large_feature(last, first=None):
+    """A model that scales its input, and data in which 8 bits hold one feature."""
     x = np.random.default_rng(0).normal(size=(600, 3)) * [1, 1, 20_000] + [0, 0, 60_000]
-    normalisation = keras.layers.Normalization()
-    normalisation.adapt(x)
-    return zoo.chain((3,), normalisation, last), x.astype("float32")
+    if first is None:
+        first = keras.layers.Normalization()
+        first.adapt(x)
+    model = keras.Sequential([keras.Input((3,), name="table"), first, last])
+    return model, x.astype("float32")
 
 
-@pytest.mark.parametrize(
-    ("last", "message"),
-    [
-        (lambda: zoo.dense([[2.0], [1], [0.1]], [170.0]), r"explains -?\d\.\d%"),
-        (
-            lambda: zoo.dense([[8.0], [0], [0]], [-15.0], activation="sigmoid"),
-            r"class 1 fares worst, and keeps 0 of",
-        ),
-    ],
-    ids=["regression near 170", "class of 3%"],
-)
-def test_int8_that_loses_the_task_is_not_written(last, message, tmp_path):
-    model, x = with_a_large_feature(last())
+LAST_LAYERS = {
+    "regression near 170": lambda: zoo.dense([[2.0], [1], [0.1]], [170.0]),
+    "class of 3%": lambda: zoo.dense([[8.0], [0], [0]], [-15.0], activation="sigmoid"),
+}
 
-    with pytest.raises(ValueError, match=f"nothing was written.*{message}"):
+
+@pytest.mark.parametrize("last", LAST_LAYERS)
+def test_int8_that_loses_the_task_is_not_written(last, tmp_path):
+    scaling = keras.layers.Rescaling([1, 1, 5e-5], [0, 0, -3])
+    model, x = with_a_large_feature(LAST_LAYERS[last](), scaling)
+    message = r"nothing was written.*outputs of '\w+'.*activation_bits=16"
+
+    with pytest.raises(ValueError, match=message):
         exporting.export(model, tmp_path / "m.tflite", data=x, int8=True)
 
     assert not list(tmp_path.iterdir())
+
+
+def run_by_position(path, *inputs):
+    interpreter = Interpreter(str(path))
+    details = interpreter.get_input_details()
+    for each, x in zip(details, inputs, strict=True):
+        interpreter.resize_tensor_input(each["index"], x.shape)
+    interpreter.allocate_tensors()
+    for each, x in zip(details, inputs, strict=True):
+        interpreter.set_tensor(each["index"], litert.quantized(x, each))
+    interpreter.invoke()
+    return [
+        litert.dequantized(interpreter.get_tensor(each["index"]), each)
+        for each in interpreter.get_output_details()
+    ]
+
+
+@pytest.mark.parametrize("integer_io", [False, True])
+def test_a_normalization_comes_before_the_quantization(tmp_path, integer_io):
+    model, x = with_a_large_feature(LAST_LAYERS["regression near 170"]())
+
+    done = exporting.export(
+        model, tmp_path / "m.tflite", data=x, int8=True, integer_io=integer_io
+    )
+
+    fed, expected = x, zoo.predict(model, x)
+    assert list(done.normalization) == [model.inputs[0].name] * integer_io
+    for mean, std in done.normalization.values():
+        np.testing.assert_allclose(std.ravel(), x.std(axis=0), rtol=1e-3)
+        fed = (x - mean) / std
+    (found,) = run_by_position(done.path, fed)
+    assert np.square(found - expected).mean() < 0.02 * expected.var()
+    (details,) = Interpreter(str(done.path)).get_input_details()
+    assert details["dtype"] == (np.int8 if integer_io else np.float32)
+
+
+def test_columns_that_are_joined_and_then_normalized(tmp_path):
+    rng = np.random.default_rng(0)
+    x = [
+        rng.normal(5e4, 1e4, (300, 1)).astype("f"),
+        rng.normal(size=(300, 2)).astype("f"),
+    ]
+    normalization = keras.layers.Normalization()
+    normalization.adapt(np.hstack(x))
+    inputs = [keras.Input((1,), name="income"), keras.Input((2,), name="age")]
+    joined = normalization(keras.layers.Concatenate()(inputs))
+    model = keras.Model(inputs, zoo.dense([[1.0], [2], [3]])(joined))
+
+    done = exporting.export(model, tmp_path / "m.tflite", data=x, int8=True)
+
+    errors = run_by_position(done.path, *x)[0] - model(x).numpy()
+    assert np.median(np.abs(errors)) < 0.05
+
+
+@pytest.mark.parametrize("options", [{}, {"int8": True, "integer_io": True}])
+def test_inputs_and_outputs_keep_their_order(tmp_path, options):
+    inputs = [keras.Input((2,), name=name) for name in ("z", "my input", "a")]
+    outputs = [zoo.dense(np.eye(2) * (i + 1))(inputs[i % 3]) for i in range(12)]
+    model = keras.Model(inputs, outputs)
+    x = list(np.random.default_rng(0).uniform(-1, 1, (3, 200, 2)).astype("f"))
+
+    done = exporting.export(model, tmp_path / "m.tflite", data=x, **options)
+
+    for found, expected in zip(run_by_position(done.path, *x), model(x), strict=True):
+        np.testing.assert_allclose(found, expected, atol=0.4)
+
+
+def test_16_bit_activations_hold_what_8_cannot(tmp_path):
+    spread = zoo.dense([[1.0, 0], [0, 1000]], activation="elu", name="uneven")
+    model = zoo.chain((2,), spread, zoo.dense([[1.0], [0]]))
+    x = np.random.default_rng(0).uniform(size=(300, 2)).astype("f")
+
+    with pytest.raises(ValueError, match=r"outputs of 'uneven'\. Pass"):
+        exporting.export(model, tmp_path / "m.tflite", data=x, int8=True)
+    done = exporting.export(
+        model, tmp_path / "m.tflite", data=x, int8=True, activation_bits=16
+    )
+
+    assert done.judgement.agreements[0].explained > 0.99
+
+
+@pytest.mark.parametrize("cell", [keras.layers.LSTM, keras.layers.GRU])
+@pytest.mark.parametrize(
+    ("steps", "options", "batch_size"),
+    [(4, {}, None), (70, {}, 1), (4, {"batch_size": 3}, 3), (4, {"int8": True}, None)],
+)
+def test_recurrent_layers_in_litert(tmp_path, cell, steps, options, batch_size):
+    model = zoo.chain((steps, 3), cell(8), keras.layers.Dense(2))
+    x = zoo.batch(model, 100)[0]
+
+    done = exporting.export(model, tmp_path / "m.tflite", data=x, **options)
+
+    rows = x[: batch_size or 5]
+    assert done.batch_size == batch_size
+    np.testing.assert_allclose(
+        run_by_position(done.path, rows)[0], model(rows), atol=0.05
+    )
+
+
+@pytest.mark.parametrize("name", ["m.tflite", "m.onnx", "saved"])
+def test_gelu_groups_half_precision_a_space_and_a_batch_size(tmp_path, name):
+    inputs = keras.Input((6, 6, 4), name="an image")
+    x = zoo.conv(8, groups=2, activation="gelu")(inputs)
+    x = zoo.conv(8, groups=8, dtype="mixed_bfloat16")(x)
+    model = keras.Model(inputs, keras.layers.Dense(3, dtype="float32")(x))
+
+    done = exporting.export(
+        model, tmp_path / name, data=zoo.batch(model, 7)[0], batch_size=3
+    )
+
+    assert done.batch_size == 3 and done.difference < 0.02
+
+
+@pytest.mark.parametrize(("name", "kind"), [("m.tflite", "LiteRT"), ("m.onnx", "ONNX")])
+def test_what_a_format_cannot_hold_gets_one_line(tmp_path, name, kind):
+    inputs = keras.Input((3, 3))
+    model = keras.Model(inputs, keras.ops.linalg.eigh(inputs)[0])
+
+    with pytest.raises(
+        ValueError, match=rf"^{kind} cannot hold.*SelfAdjointEig[^\n]*$"
+    ):
+        exporting.export(model, tmp_path / name)
 
 
 def test_int8_is_judged_on_examples_that_did_not_calibrate(tmp_path):

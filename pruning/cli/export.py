@@ -7,6 +7,8 @@ from typing import Any
 from unitprune.cli import model_flags, startup
 from unitprune.utils import files
 
+_FOR_DEVICES = ("integer_io", "activation_bits", "batch_size", "memory", "c_array")
+
 
 def add_commands(commands: Any) -> None:
     """Adds the command to the parser."""
@@ -23,12 +25,27 @@ def add_commands(commands: Any) -> None:
     parser.add_argument(
         "--int8", action="store_true", help="8-bit LiteRT, calibrated on --data."
     )
+    parser.add_argument(
+        "--integer_io",
+        action="store_true",
+        help="With --int8: integer inputs and outputs.",
+    )
+    parser.add_argument(
+        "--activation_bits", type=int, choices=(8, 16), default=8, help="With --int8."
+    )
+    parser.add_argument("--batch_size", type=int, help="The only one that it takes.")
+    model_flags.add_memory(parser)
+    parser.add_argument(
+        "--c_array", type=model_flags.path, help="A .c, .cc or .h file to write too."
+    )
     parser.set_defaults(run=_run)
 
 
 def _run(args: argparse.Namespace) -> object:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     paths = {"--output": args.output}
+    if args.c_array:
+        paths["--c_array"] = args.c_array
     files.require_apart(paths, model_flags.named_inputs(args))
     startup.choose_tensorflow()
     reader = model_flags.open_reader(args, paths)
@@ -46,5 +63,6 @@ def _run(args: argparse.Namespace) -> object:
             args.overwrite,
             outputs=model_flags.outputs(args),
             check_scaling=not args.nocheck_scaling,
+            **{name: getattr(args, name) for name in _FOR_DEVICES},
             **validation,
         )

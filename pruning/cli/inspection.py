@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from unitprune.cli import model_flags
+from unitprune.cli import model_flags, startup
 
 
 def add_commands(commands: Any) -> None:
@@ -11,6 +11,7 @@ def add_commands(commands: Any) -> None:
     summary = "Show a model's groups, MACs and parameters, and what is locked and why."
     parser = commands.add_parser("inspect", help=summary, description=summary)
     model_flags.add(parser, None, needs_data=False)
+    model_flags.add_memory(parser)
     parser.set_defaults(run=_run)
 
 
@@ -19,4 +20,11 @@ def _run(args: argparse.Namespace) -> object:
     from unitprune import analysis
 
     data = reader.examples(args.data) if args.data else reader.blank()
-    return analysis.analyze(reader.model, data)
+    found = analysis.analyze(reader.model, data)
+    if not args.memory:
+        return found
+    from unitprune import exporting
+
+    with startup.quietly():
+        needs = exporting.memory_needs(reader.model, data)
+    return f"{found}\n\nAs int8 on a microcontroller: {needs}"

@@ -78,6 +78,13 @@ def add(
         )
 
 
+def add_memory(parser: argparse.ArgumentParser) -> None:
+    """Adds the flag that asks for a microcontroller's figures."""
+    parser.add_argument(
+        "--memory", action="store_true", help="Show the flash and RAM that it needs."
+    )
+
+
 def validation(args: argparse.Namespace, reader: Any) -> dict[str, Any]:
     """The arguments `validation_data` and `metric`."""
     data = args.validation_data and reader.validation(args.validation_data)

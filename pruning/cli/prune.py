@@ -14,6 +14,10 @@ _BUDGETS = {
     "max_drop": "The most that the metric on --validation_data may lose.",
     "speedup": "How many times as fast the result must run here, such as 1.5.",
 }
+_BYTES = {
+    "max_flash": "The size of the int8 .tflite file, such as 60000 or 64KB.",
+    "max_ram": "The size of its arena in TensorFlow Lite Micro.",
+}
 _OPTIONS: dict[str, tuple[Any, str]] = {
     "batch_size": (int, "The batch that time is measured at. Default: 32."),
     "runtime": (str, "Where: keras (the default), litert or litert_int8."),
@@ -36,11 +40,21 @@ def add_commands(commands: Any) -> None:
     summary = "Shrink a trained model to a budget, with no labels and no training."
     parser = commands.add_parser("prune", help=summary, description=summary)
     model_flags.add(parser, "The .keras file to write.", needs_data=True)
-    budget = parser.add_argument_group("budget").add_mutually_exclusive_group(
-        required=True
+    budgets = parser.add_argument_group(
+        "budgets: one of the first five, and any others"
     )
+    exclusive = budgets.add_mutually_exclusive_group()
     for name, text in _BUDGETS.items():
-        budget.add_argument(f"--{name}", type=float, help=text)
+        exclusive.add_argument(f"--{name}", type=float, help=text)
+    for name, text in _BYTES.items():
+        budgets.add_argument(f"--{name}", metavar="BYTES", help=text)
+    budgets.add_argument(
+        "--max_width",
+        type=_widths,
+        metavar="LAYER=N,...",
+        help="The most units that some layers keep.",
+    )
+    model_flags.add_memory(parser)
     add_options(parser)
     parser.add_argument(
         "--finetune_epochs",
@@ -59,6 +73,13 @@ def add_commands(commands: Any) -> None:
         "--plan", type=model_flags.path, help="A .json file for the edits."
     )
     parser.set_defaults(run=_run)
+
+
+def _widths(text: str) -> dict[str, int]:
+    pairs = [each.rpartition("=") for each in model_flags.listed(text)]
+    if not all(name and width.strip().isdecimal() for name, _, width in pairs):
+        raise argparse.ArgumentTypeError(f"expected conv_1=8,conv_2=16, got {text!r}")
+    return {name.strip(): int(width) for name, _, width in pairs}
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -115,6 +136,12 @@ def paths_to_write(args: argparse.Namespace) -> dict[str, pathlib.Path]:
 def _run(args: argparse.Namespace) -> str:
     if args.output.suffix != ".keras":
         raise ValueError(f"--output must end in .keras, got {args.output}.")
+    budgets = {name: getattr(args, name) for name in (*_BUDGETS, *_BYTES, "max_width")}
+    if all(value is None for value in budgets.values()):
+        raise ValueError(f"Give a budget: {', '.join(f'--{x}' for x in budgets)}.")
+    for name in _BYTES:
+        if budgets[name] is not None:
+            budgets[name] = checks.byte_count(f"--{name}", budgets[name])
     paths = paths_to_write(args)
     checks.integers(0, finetune_epochs=args.finetune_epochs)
     checks.non_negative(learning_rate=args.learning_rate or 0)
@@ -129,7 +156,8 @@ def _run(args: argparse.Namespace) -> str:
     result = call.prune(
         reader.model,
         reader.examples(args.data),
-        **{name: getattr(args, name) for name in _BUDGETS},
+        memory=args.memory,
+        **budgets,
         **shared,
         **options(args),
     )

@@ -1,58 +1,91 @@
-"""The formats of exported models, and how each is loaded and run."""
+"""The formats of exported models, and how each is written and run."""
 
 import importlib.util
 import pathlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from unitprune.backend import litert
+from unitprune.conversion import graphs, onnx_files
+from unitprune.conversion.input_norms import Normalization
+from unitprune.conversion.settings import Settings
+from unitprune.graph.groups.structure import Structure
+from unitprune.inputs.examples import Chunk
 from unitprune.utils import checks
 
-Runner = Callable[[dict[str, np.ndarray]], Sequence[np.ndarray]]
+
+class Written(NamedTuple):
+    """A file that has been written.
+
+    Attributes:
+        run: From the model's inputs by name to its outputs, in Keras's flat order.
+        batch_size: The only one that it takes, or None.
+        normalization: By an input's name, what the file leaves to its caller.
+    """
+
+    run: Callable[[Mapping[str, np.ndarray]], Sequence[np.ndarray]]
+    batch_size: int | None
+    normalization: Mapping[str, Normalization]
 
 
-def _run_litert(path: pathlib.Path) -> Runner:
-    runner = litert.interpreter(path.read_bytes()).get_signature_runner()
-    return lambda inputs: list(runner(**inputs).values())
+def _litert(
+    structure: Structure, path: pathlib.Path, sample: Chunk, settings: Settings
+) -> Written:
+    from unitprune.conversion import litert_files  # It needs an optional package.
+
+    file = litert_files.convert(structure, sample, settings)
+    path.write_bytes(file.content)
+    return Written(file.runner(), file.batch_size, file.normalization)
 
 
-def _run_onnx(path: pathlib.Path) -> Runner:
+def _onnx(
+    structure: Structure, path: pathlib.Path, sample: Chunk, settings: Settings
+) -> Written:
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(path)
-    return lambda inputs: session.run(None, inputs)
+    onnx_files.write(structure, path, sample, settings.batch_size)
+    try:
+        session = onnxruntime.InferenceSession(path)
+    except Exception as error:  # Its error classes share no base.
+        raise onnx_files.refusal(checks.cause(error)) from error
+    return Written(lambda inputs: session.run(None, inputs), settings.batch_size, {})
 
 
-def _run_saved_model(path: pathlib.Path) -> Runner:
+def _saved_model(
+    structure: Structure, path: pathlib.Path, sample: Chunk, settings: Settings
+) -> Written:
+    names = graphs.input_names(structure)
+    structure = graphs.exportable(structure, in_float32=False)
+    graphs.write(structure, names, path, "tf_saved_model", sample, settings.batch_size)
     loaded = tf.saved_model.load(path)
-    return lambda inputs: [
-        x.numpy() for x in loaded.signatures["serving_default"](**inputs).values()
-    ]
+
+    def run(inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        found = loaded.signatures["serving_default"](**inputs)
+        return [found[name].numpy() for name in graphs.in_output_order(list(found))]
+
+    return Written(run, settings.batch_size, {})
 
 
 class Format(NamedTuple):
     """A kind of exported model.
 
     Attributes:
-        keras_name: Its name in `Model.export`.
         suffix: That of its files. A folder has none.
         packages: What must be installed for it.
-        load: Opens a file, as a function from named inputs to outputs.
+        write: Writes a model to a path, and opens that.
     """
 
-    keras_name: str
     suffix: str
     packages: tuple[str, ...]
-    load: Callable[[pathlib.Path], Runner]
+    write: Callable[[Structure, pathlib.Path, Chunk, Settings], Written]
 
 
 FORMATS = {
-    "litert": Format("litert", ".tflite", ("ai_edge_litert",), _run_litert),
-    "onnx": Format("onnx", ".onnx", ("tf2onnx", "onnxruntime"), _run_onnx),
-    "saved_model": Format("tf_saved_model", "", (), _run_saved_model),
+    "litert": Format(".tflite", ("ai_edge_litert",), _litert),
+    "onnx": Format(".onnx", ("tf2onnx", "onnxruntime"), _onnx),
+    "saved_model": Format("", (), _saved_model),
 }
 
 

@@ -17,7 +17,9 @@ from unitprune.methods.evaluation.timing import Runtime
 from unitprune.methods.repair.registry import RepairFunction, repair_name
 from unitprune.methods.scoring import registry
 from unitprune.methods.task.outputs import KINDS
+from unitprune.oneshot import device_fit
 from unitprune.oneshot.job import Job, Method
+from unitprune.oneshot.limits import Limits
 from unitprune.utils import checks, names
 
 _USUAL_BATCH = 32
@@ -39,6 +41,9 @@ def prune(
     keep_units: Shares = None,
     max_drop: float | None = None,
     speedup: float | None = None,
+    max_flash: int | str | None = None,
+    max_ram: int | str | None = None,
+    max_width: Mapping[str, int] | None = None,
     edits: str | Iterable[str] | None = None,
     batch_size: int | None = None,
     runtime: str = "keras",
@@ -53,13 +58,14 @@ def prune(
     outputs: str | Sequence[str] | Mapping[str, str] | None = None,
     max_examples: int | None = None,
     check_scaling: bool = True,
+    memory: bool = False,
     seed: int = 8,
     verbose: bool = True,
 ) -> Any:
     """Returns a smaller, plain Keras model within a budget. Yours is untouched.
 
-    Give exactly one of `keep_macs`, `keep_params`, `keep_units`, `max_drop` and
-    `speedup`.
+    Give one of `keep_macs`, `keep_params`, `keep_units`, `max_drop` and `speedup`.
+    `max_flash`, `max_ram` and `max_width` can be added, or take its place.
 
     Args:
         model: A trained model.
@@ -73,6 +79,10 @@ def prune(
             `validation_data` is more than this much worse: 0.01 is one point of
             accuracy. Unless a metric is named, a classifier's mean recall counts too.
         speedup: How many times as fast the result must run on this machine.
+        max_flash: The bytes of the file that `export(int8=True, integer_io=True,
+            batch_size=1)` writes. Text such as "64KB" does too.
+        max_ram: The bytes of that file's arena in TensorFlow Lite Micro.
+        max_width: The most units that some layers keep, by their names.
         edits: Any of "width" (remove units), "rank" (split layers) and "depth" (drop
             residual blocks). By default all three, but width alone with `keep_units`,
             a `scorer`, or the allocation "uniform" or "global".
@@ -98,6 +108,7 @@ def prune(
             list or dict of them, if the compiled loss and the labels do not tell.
         max_examples: The size of the sample that is drawn from `data`.
         check_scaling: Whether to refuse data that seems to be scaled wrongly.
+        memory: Whether the report gives flash and RAM without a budget for them.
         seed: For the sample, and for `rand`.
         verbose: Whether to print what each output is taken for.
 
@@ -105,7 +116,8 @@ def prune(
         A `Result`, or a list of them for a list of shares.
     """
     budgets = {"macs": keep_macs, "params": keep_params, "units": keep_units}
-    measure, shares = _read_budget(budgets, max_drop, speedup, validation_data)
+    limits = Limits(device_fit.read_limits(max_flash, max_ram), max_width, memory)
+    measure, shares = _read_budget(budgets, max_drop, speedup, validation_data, limits)
     timing = Runtime(runtime, _USUAL_BATCH if batch_size is None else batch_size)
     checks.optional_integers(1, round_to=round_to)
     checks.optional_integers(sampling.FEWEST_EXAMPLES, max_examples=max_examples)
@@ -124,7 +136,7 @@ def prune(
     validation = judge.open_validation(model, validation_data)
     needed = 1 / speedup if speedup else _SEARCHED_SHARE
     needed = min(shares) if isinstance(shares, list) and shares else needed
-    job = Job(model, data, method, max_examples, measure, needed)
+    job = Job(model, data, method, max_examples, measure, needed, limits)
     job.choose_runtime(timing, batch_size, is_timed=speedup is not None)
     shares = shares(job.budget.least_share) if callable(shares) else shares
     for share in shares:
@@ -141,6 +153,8 @@ def prune(
         rebuilt, stopped = _smallest_within(job, max_drop)
         asked = f"the fewest MACs that lose at most {max_drop:g}"
         return job.result(rebuilt, asked, stopped)
+    if not shares:
+        return job.result(job.cut(None), None)
     results = [
         job.result(job.cut(share), f"at most {share:.1%} of the {_NOUNS[measure]}")
         for share in shares
@@ -176,12 +190,17 @@ def _read_budget(
     max_drop: float | None,
     speedup: Any,
     validation_data: Any,
+    limits: Limits,
 ) -> tuple[str, Any]:
     given = {measure: value for measure, value in budgets.items() if value is not None}
-    if len(given) + (max_drop is not None) + (speedup is not None) != 1:
+    count = len(given) + (max_drop is not None) + (speedup is not None)
+    if not count and limits.asked:
+        return "macs", []
+    if count != 1:
         raise ValueError(
             "Give exactly one budget: `keep_macs`, `keep_params` or `keep_units` (the "
-            "share that remains, such as 0.5), `max_drop` or `speedup`."
+            "share that remains, such as 0.5), `max_drop` or `speedup`. `max_flash`, "
+            "`max_ram` and `max_width` can be added, or take its place."
         )
     for measure, value in given.items():
         if callable(value):  # From `tradeoff`, whose shares depend on the least one.
@@ -211,12 +230,22 @@ def _smallest_within(job: Job, max_drop: float) -> tuple[Rebuilt, str]:
             break
         share = (low + high) / 2
         rebuilt = job.cut(share)
-        worst = max(
-            job.judge.changes(rebuilt.structure.network), key=lambda change: change.drop
-        )
+        worst = _worst_change(job, rebuilt)
         if worst.drop <= max_drop + _ROUNDING:
             high, best = share, rebuilt
         else:
             low, stopped = share, f"At {share:.1%} of the MACs, {worst}."
     note = "The validation data chose the size, so its figures may flatter."
-    return best or job.cut(1.0), f"{stopped} {note}"
+    if best is None:
+        worst = _worst_change(job, best := job.cut(1.0))
+        if job.limits.asked and worst.drop > max_drop + _ROUNDING:
+            raise ValueError(
+                f"`max_drop={max_drop:g}` cannot be kept with {job.limits.asked}: "
+                f"{worst}. Raise one of the budgets."
+            )
+    return best, f"{stopped} {note}"
+
+
+def _worst_change(job: Job, rebuilt: Rebuilt) -> judge.MetricChange:
+    changes = job.judge.changes(rebuilt.structure.network)
+    return max(changes, key=lambda change: change.drop)

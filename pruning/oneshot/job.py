@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
+from unitprune.conversion import footprint
 from unitprune.graph.groups import costs, discovery
 from unitprune.graph.groups.structure import Group, Structure
 from unitprune.graph.surgery import planning
@@ -18,12 +19,15 @@ from unitprune.inputs import sampling
 from unitprune.inputs.examples import Chunk, Examples
 from unitprune.methods.allocation.budget import Budget, Options
 from unitprune.methods.allocation.decisions import Candidates
+from unitprune.methods.allocation.device import Bytes
 from unitprune.methods.allocation.speed import SpeedBudget
 from unitprune.methods.evaluation import assessment, judge, sanity
 from unitprune.methods.evaluation.timing import Runtime
 from unitprune.methods.planner import Planner
 from unitprune.methods.repair import biases, factorization
 from unitprune.methods.scoring import registry
+from unitprune.oneshot.device_fit import DeviceFit
+from unitprune.oneshot.limits import Cap, Limits, cap_at
 from unitprune.oneshot.result import Origin, Result
 from unitprune.reports.report import Figures, Rank, Report, Width
 
@@ -31,6 +35,8 @@ from unitprune.reports.report import Figures, Rank, Report, Width
 # Cheap models, whose layers have few rows for each example, get more.
 _USUAL_SAMPLE, _LARGEST_SAMPLE = 1024, 16384
 _SAMPLE_MACS, _SAMPLE_BYTES = 2e10, 640 * 2**20
+# A repaired model can be a few bytes over what its shape measured.
+_CORRECTIONS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +71,7 @@ class Job:
         measure: What the budget is in: "macs", "params" or "units".
         needed_share: The share that must be within reach. It tells whether inexact
             groups are needed.
+        limits: What must hold besides that budget.
 
     Attributes:
         original: The model's structure.
@@ -81,6 +88,7 @@ class Job:
         max_examples: int | None,
         measure: str,
         needed_share: float,
+        limits: Limits,
     ) -> None:
         size_for = functools.partial(_sample_size, model, max_examples)
         sample = sampling.draw(model, data, size_for, method.seed)
@@ -106,6 +114,17 @@ class Job:
         self._candidates = found
         whole = model.count_params() if measure == "params" else None
         self.budget = Budget(self._structure, found, measure, method.round_to, whole)
+        self.limits, self._cap = limits, limits.width_cap(self._structure, found)
+        self.budget = self.budget.changed(self._cap)
+        self._device = None
+        if limits.device:
+            self._device = DeviceFit(
+                self._structure, self.budget, self._fitted, limits.device
+            )
+            self._device.require()
+        self._footprint = functools.lru_cache(2)(
+            functools.partial(footprint.of_model, sample=self._fitted)
+        )
 
     def _uses_inexact(self, measure: str, needed_share: float) -> bool:
         """Unless the user says, it is whether exact groups cannot meet the budget."""
@@ -163,9 +182,44 @@ class Job:
             self._planner.release()
         return self._planner.cut(edits, self._method.repair)
 
-    def cut(self, share: float) -> Rebuilt:
-        """The repaired model with this share of the budget's measure."""
-        return self._make(self._choose(self.budget, share))
+    def cut(self, share: float | None) -> Rebuilt:
+        """The repaired model with this share of the budget's measure, if any."""
+
+        def cut_under(cap: Cap) -> Rebuilt:
+            options = self.budget.changed(cap)
+            return self._make(self._choose(options, share or 1))
+
+        return self._within_limits(cut_under, has_budget=share is not None)
+
+    def _within_limits(
+        self, cut_under: Callable[[Cap], Rebuilt], has_budget: bool
+    ) -> Rebuilt:
+        """Makes a cut, with the options that leave it within any flash and RAM."""
+        device = self._device
+        if device is None:
+            return cut_under(self._cap)
+        if has_budget:  # It may be enough by itself.
+            rebuilt = cut_under(self._cap)
+            if device.allows(self._footprint(rebuilt.structure)):
+                return rebuilt
+        tighter = Bytes(0, 0)
+        for _ in range(_CORRECTIONS):
+            edits = device.search(self._choose, tighter)
+            rebuilt = cut_under(cap_at(edits)) if has_budget else self._make(edits)
+            found = self._footprint(rebuilt.structure)
+            if device.allows(found):
+                return rebuilt
+            tighter = Bytes(
+                *(
+                    2 * (x + y)
+                    for x, y in zip(tighter, device.excess(found), strict=True)
+                )
+            )
+        raise ValueError(
+            f"No cut was found with {self.limits.asked}. The last needs "
+            f"{found.flash:,} bytes of flash and {found.ram:,} of RAM. Try a slightly "
+            "lower budget."
+        )
 
     def cut_for_speed(self, speedup: float) -> Rebuilt:
         """The repaired model that is just this many times as fast."""
@@ -178,7 +232,14 @@ class Job:
             self.original,
         )
         budget.require(speedup)
-        cuts = list(map(self._make, budget.search(speedup, self._choose)))
+
+        def cut_under(cap: Cap) -> Rebuilt:
+            found = budget.search(speedup, self._choose, cap)
+            return self._closest(list(map(self._make, found)))
+
+        return self._within_limits(cut_under, has_budget=True)
+
+    def _closest(self, cuts: Sequence[Rebuilt]) -> Rebuilt:
         if len(cuts) == 1:
             return cuts[0]
         # On fitted examples, so that the held-out ones never choose a result.
@@ -187,7 +248,7 @@ class Job:
         return cuts[int(np.argmin(distances))]
 
     def result(
-        self, rebuilt: Rebuilt, asked: str, stopped: str | None = None
+        self, rebuilt: Rebuilt, asked: str | None, stopped: str | None = None
     ) -> Result:
         """Judges and times a model, and reports on it."""
         both, edits = (self.original, rebuilt.structure), rebuilt.edits
@@ -200,9 +261,15 @@ class Job:
                 both, file_sizes, seconds, judgement.first_metric, strict=True
             )
         )
+        is_estimate = False
+        if self._device or self.limits.memory:
+            new, old = map(self._footprint, reversed(both))
+            before = before._replace(flash=old.flash, ram=old.ram)
+            after = after._replace(flash=new.flash, ram=new.ram)
+            is_estimate = new.is_estimate
         report = Report(
             model_name=self.original.model.name,
-            asked=asked,
+            asked=", and ".join(filter(None, [asked, self.limits.asked])),
             method=str(self._method),
             before=before,
             after=after,
@@ -216,6 +283,7 @@ class Job:
             uncounted=costs.uncounted(self.original),
             whole_layers=tuple(map(str, costs.whole_layers(self.original))),
             stopped=(stopped,) if stopped else (),
+            ram_is_estimate=is_estimate,
         )
         plan = planning.plan_of_rebuilt(rebuilt, self._added_biases)
         model = self.original.model

@@ -45,7 +45,8 @@ def tradeoff(
         **options: Any others of `prune`'s, apart from its budgets.
     """
     if given := sorted(
-        set(options) & {"keep_params", "keep_units", "max_drop", "speedup"}
+        set(options)
+        & {"keep_params", "keep_units", "max_drop", "speedup", "max_flash", "max_ram"}
     ):
         raise ValueError(f"`tradeoff` varies `keep_macs`, so leave out `{given[0]}`.")
     shares: Any = (

@@ -10,13 +10,15 @@ from unitprune.utils import checks, files
 
 
 class Figures(NamedTuple):
-    """One model's size and speed, and its metric on the validation data."""
+    """One model's size and speed, its validation metric, and any flash and RAM."""
 
     macs: int
     params: int
     file_bytes: int | None
     latency_ms: float
     metric: float | None
+    flash: int | None = None
+    ram: int | None = None
 
 
 class Width(NamedTuple):
@@ -56,6 +58,7 @@ class Report:
         uncounted: Layers whose MACs are not known, and are left out.
         whole_layers: Why each layer that could not be opened stays whole.
         stopped: What ended a search, or undid a step, in sentences.
+        ram_is_estimate: Whether RAM comes from the graph, for want of `tflite-micro`.
     """
 
     model_name: str
@@ -73,6 +76,7 @@ class Report:
     dropped: tuple[str, ...] = ()
     whole_layers: tuple[str, ...] = ()
     stopped: tuple[str, ...] = ()
+    ram_is_estimate: bool = False
 
     @property
     def agreements(self) -> tuple[Agreement, ...]:
@@ -111,6 +115,10 @@ class Report:
             f"{after.params / (before.params or 1):.1%} of the parameters, at "
             f"{before.latency_ms / after.latency_ms:.2f} times the speed."
         )
+        if after.flash and after.ram:
+            about = "an estimated " * self.ram_is_estimate
+            reached += f" It needs {after.flash:,} bytes of flash and "
+            reached += f"{about}{after.ram:,} of RAM."
         lost = [
             *(
                 f"On {judgement.validated:,} validation examples, {x}."
@@ -140,6 +148,8 @@ class Report:
             "File size (bytes)",
             latency,
             f"Validation {self.metric_name}",
+            "Flash (bytes, int8)",
+            f"RAM (bytes, int8{', estimated' * self.ram_is_estimate})",
         )
         return {
             title: (old, new)

@@ -60,6 +60,23 @@ def shares(**values: Any) -> None:
             )
 
 
+def byte_count(name: str, value: Any) -> int:
+    """A number of bytes, given as one or as text such as "64KB". A KB is 1,024."""
+    count = value
+    pattern = r"(\d[\d_]*(?:\.\d+)?|\d{1,3}(?:,\d{3})+) ?([km]?)(?:i?b)?"
+    if isinstance(value, str) and (
+        found := re.fullmatch(pattern, value.strip().lower())
+    ):
+        count = float(re.sub("[_,]", "", found[1])) * 1024 ** " km".index(
+            found[2] or " "
+        )
+    if not is_number(count) or not 1 < count < math.inf:
+        raise ValueError(
+            f"`{name}` must be bytes, such as 60000 or '64KB'. Got {value!r}."
+        )
+    return int(count)
+
+
 def booleans(**values: Any) -> None:
     """Requires each named value to be True or False."""
     for name, value in values.items():

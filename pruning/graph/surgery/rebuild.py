@@ -65,6 +65,15 @@ def rebuild(
     return Rebuilt(structure, edits, model, operations, variables, factors)
 
 
+def shape_only(structure: Structure, edits: Edits) -> Structure:
+    """An edited copy to time or to weigh, whose splits have random weights."""
+    factors = {
+        node: Split(structure, node).random_factors(rank)
+        for node, rank in edits.ranks.items()
+    }
+    return rebuild(structure, edits, factors=factors).structure
+
+
 def _warn_of_lost_training_code(structure: Structure) -> None:
     model = structure.model
     own = [

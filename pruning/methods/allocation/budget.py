@@ -2,15 +2,16 @@
 
 import copy
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
 
 import numpy as np
 
 from unitprune.graph.groups import costs
 from unitprune.graph.groups.structure import Group, Structure
+from unitprune.graph.surgery.edits import Edits
 from unitprune.methods.allocation import cost_model, decisions
-from unitprune.methods.allocation.cost_model import CostModel
+from unitprune.methods.allocation.cost_model import Costs
 from unitprune.methods.allocation.decisions import Candidates, Decision
 from unitprune.methods.allocation.problem import AllocationProblem, ByOption
 from unitprune.utils import checks
@@ -62,7 +63,7 @@ class Options:
     """
 
     decisions: Sequence[Decision]
-    cost_model: CostModel
+    cost_model: Costs
     finer: "Options | None" = None
 
     def __init__(self, structure: Structure) -> None:
@@ -71,6 +72,17 @@ class Options:
     def limit(self, share: float) -> float:
         """The cost that a share allows."""
         raise NotImplementedError
+
+    def finest(self) -> "Options":
+        """The last of the `finer` ones."""
+        return self if self.finer is None else self.finer.finest()
+
+    def changed(self, change: Callable[[Decision], Decision]) -> Self:
+        """The same budget, in which each decision has other options."""
+        other = copy.copy(self)
+        other.decisions = list(map(change, self.decisions))
+        other.finer = self.finer and self.finer.changed(change)
+        return other
 
     def problem(
         self,
@@ -81,11 +93,15 @@ class Options:
         """The choice among them, for an allocation."""
         pairs = decisions.enclosing_blocks(self._structure, self.decisions).items()
         enclosing = {
-            i: block for i, block in pairs if self.decisions[block].sizes[0] == 0
+            i: block for i, block in pairs if len(self.decisions[block].sizes) > 1
         }
         return AllocationProblem(
             self.decisions, self.cost_model, limit, enclosing, errors, scores
         )
+
+
+# Gives the best of some options, for a share of their cost.
+Chooser = Callable[[Options, float], Edits]
 
 
 class Budget(Options):
@@ -133,6 +149,12 @@ class Budget(Options):
                 self.decisions = decisions.decisions_for(
                     structure, candidates, widths, None
                 )
+
+    def changed(self, change: Callable[[Decision], Decision]) -> Self:
+        other = super().changed(change)
+        problem = other.finest().problem()
+        other._least = max(self._least, problem.cost(problem.cheapest()))
+        return other
 
     @property
     def least_share(self) -> float:

@@ -6,7 +6,7 @@ widths on its two sides, its own rank, and whether its block stays.
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -87,6 +87,14 @@ class Term:
         return cost if self.block is None else cost * sizes[self.block]
 
 
+class Costs(Protocol):
+    """What an allocation needs of a cost. `CostModel` describes the two calls."""
+
+    def __call__(self, sizes: Sizes) -> float: ...
+
+    def part(self, sizes: Sizes, index: int, options: np.ndarray) -> np.ndarray: ...
+
+
 class CostModel:
     """The sum of some terms, and of a rest that no decision changes.
 
@@ -138,13 +146,14 @@ def counted(
         total = sum(group.width for group in structure.groups if not group.locked)
         return CostModel(terms, decisions, total)
     count = costs.macs if measure == "macs" else costs.params
-    terms = list(_counted_terms(structure, decisions, measure))
+    terms = [term for _, term in counted_terms(structure, decisions, measure)]
     return CostModel(terms, decisions, count(structure, structure.keep_all()))
 
 
-def _counted_terms(
+def counted_terms(
     structure: Structure, decisions: Sequence[Decision], measure: str
-) -> Iterator[Term]:
+) -> Iterator[tuple[costs.Part, Term]]:
+    """Each part of the "macs" or the "params", with its term."""
     owners, in_block = unit_owners(structure, decisions), block_decisions(decisions)
     # A split changes its layer's one count of MACs, or else its kernel's size.
     split_parts = {
@@ -154,7 +163,8 @@ def _counted_terms(
         for node in [decision.subject]
         for kernel in [structure.linear(node).kernel.variable]
     }
-    for node, key, whole, runs in costs.parts(structure, measure):
+    for part in costs.parts(structure, measure):
+        node, key, whole, runs = part
         term = Term(whole, block=in_block.get(node))
         if (node, key) in split_parts:
             term.rank, product = split_parts[node, key]
@@ -163,7 +173,7 @@ def _counted_terms(
         else:
             runs = [ids for ids in runs if (owners[ids] >= 0).any()][:2]
         term.sides = [Side.of(ids, owners, decisions) for ids in runs]
-        yield term
+        yield part, term
 
 
 def _halves(split: Split, measure: str) -> Callable[[Any], tuple[Any, Any]]:

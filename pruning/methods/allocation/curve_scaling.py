@@ -8,21 +8,21 @@ from typing import Any
 import keras
 import numpy as np
 
-from unitprune.backend.tensors import Tensor, as_array
-from unitprune.graph.execution.cursor import Cursor
+from unitprune.backend.tensors import Tensor
+from unitprune.graph.execution.network import Call
 from unitprune.graph.execution.nodes import Node
 from unitprune.graph.groups.blocks import Block
 from unitprune.graph.groups.structure import Group, Keep, Structure
 from unitprune.graph.surgery import mixing
 from unitprune.graph.surgery.splits import Split
-from unitprune.inputs.examples import Chunk, Examples
+from unitprune.inputs.examples import Examples
+from unitprune.methods.evaluation.probes import Probe
 from unitprune.methods.repair import registry as repairs
 from unitprune.methods.repair.registry import Repair
 from unitprune.methods.scoring import low_rank
 from unitprune.methods.scoring.low_rank import Spectrum
 from unitprune.methods.scoring.obs import Curve
 from unitprune.methods.statistics.cache import Statistics
-from unitprune.methods.task import weighting
 from unitprune.methods.task.outputs import Output, differentiable
 from unitprune.utils import progress
 
@@ -32,8 +32,6 @@ WIDTH_LEVELS = (0.3, 0.65)
 RANK_LEVELS = (0.4,)
 # A measurement below this share of the mean says nothing about the rest of its curve.
 _FAINT = 1e-3
-
-Call = Callable[[Node, list[Tensor]], list[Tensor]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -194,7 +192,7 @@ def _measure(
     examples: Examples,
 ) -> dict[Any, list[float]]:
     chunks = examples.chunks(structure.network.chunk_size())
-    probes = list(map(functools.partial(_Probe, structure, outputs), chunks))
+    probes = list(map(functools.partial(Probe, structure, outputs), chunks))
     places = {node: place for place, node in enumerate(structure.every_node)}
     found: dict[Any, list[float]] = {}
     with progress.if_slow("measuring edits", len(trials), "edit") as bar:
@@ -212,41 +210,3 @@ def _measure(
             ]
             bar.advance()
     return found
-
-
-class _Probe:
-    """A chunk of examples, with the full model's outputs for them."""
-
-    def __init__(
-        self, structure: Structure, outputs: Sequence[Output], chunk: Chunk
-    ) -> None:
-        self._network, self._outputs = structure.network, outputs
-        self._tensors = [output.tensor for output in outputs]
-        self._cursor = Cursor(self._network, chunk.inputs)
-        given = self._network.feed(chunk.inputs)
-        self._references = self._network.run(given, self._tensors)
-        self._unpadded = list(
-            map(self._cursor.unpadded, self._tensors, self._references)
-        )
-        self._known: dict[int, Tensor] = {}
-
-    def start_before(self, nodes: Sequence[Node]) -> None:
-        """Caches what a change of these nodes leaves as it is."""
-        network, changing = self._network, self._network.downstream(nodes)
-        # The scores behind a discrete output are compared, but are no output.
-        behind = (t for t in self._tensors if t not in network.outputs)
-        tensors = network.unchanged(nodes)
-        tensors += [t for t in behind if network.makers.get(t) not in changing]
-        self._known = dict(zip(tensors, self._cursor.get(tensors), strict=True))
-
-    def distances(self, call: Call) -> np.ndarray:
-        """Each example's distance from the full model, if `call` runs the nodes."""
-        values = self._network.run(self._known, self._tensors, call)
-        terms = zip(
-            self._outputs, self._references, values, self._unpadded, strict=True
-        )
-        each = [
-            as_array(weighting.example_means(output.distance(old, new), unpadded))
-            for output, old, new, unpadded in terms
-        ]
-        return np.array(each, np.float64).sum(axis=0)

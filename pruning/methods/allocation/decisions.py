@@ -83,7 +83,7 @@ class Decision:
         name: The group's, the layer's or the block's.
         edit: "width", "rank" or "depth".
         sizes: The options, rising. They are widths, or ranks, or 0 and 1 for a block.
-            The last changes nothing: as a rank, it is infinite.
+            The last changes nothing, unless there is a cap. As a rank, it is infinite.
         subject: The `Group`, the product's `Node` or the `Block`.
     """
 
@@ -91,6 +91,26 @@ class Decision:
     edit: str
     sizes: np.ndarray
     subject: Any
+
+    def with_sizes(self, sizes: np.ndarray) -> "Decision":
+        """The same decision with other options."""
+        return dataclasses.replace(self, sizes=sizes)
+
+    def capped(self, most: float) -> "Decision":
+        """Without the options above a size, which is itself one of them."""
+        if most >= self.sizes[-1]:
+            return self
+        sizes = np.append(self.sizes[self.sizes < most], most)
+        return self.with_sizes(sizes.astype(self.sizes.dtype))
+
+
+def size_in(edits: Edits, decision: Decision) -> float:
+    """The option that some edits have taken."""
+    if decision.edit == "width":
+        return int(edits.keep[decision.subject.ids].sum())
+    if decision.edit == "rank":
+        return edits.ranks.get(decision.subject, UNSPLIT)
+    return int(decision.subject not in edits.dropped)
 
 
 def read_edits(edits: Any) -> tuple[str, ...]:
@@ -185,16 +205,16 @@ def to_edits(
     keep, ranks, dropped = structure.keep_all(), {}, []
     enclosing = enclosing_blocks(structure, decisions)
     sizes = [x.sizes[option] for x, option in zip(decisions, choice, strict=True)]
-    for index, (decision, option) in enumerate(zip(decisions, choice, strict=True)):
+    for index, (decision, size) in enumerate(zip(decisions, sizes, strict=True)):
         is_void = index in enclosing and not sizes[enclosing[index]]
-        if is_void or option == len(decision.sizes) - 1:
+        if is_void or size == UNSPLIT:
             continue
-        size, subject = int(decision.sizes[option]), decision.subject
+        size, subject = int(size), decision.subject
         if decision.edit == "width":
             order = np.arange(subject.width) if orders is None else orders[subject]
             keep[subject.start + order[: subject.width - size]] = False
         elif decision.edit == "rank":
             ranks[subject] = size
-        else:
+        elif not size:
             dropped.append(subject)
     return Edits(keep, ranks=ranks, dropped=dropped)

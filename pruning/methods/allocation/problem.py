@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from unitprune.methods.allocation.cost_model import CostModel
+from unitprune.methods.allocation.cost_model import Costs
 from unitprune.methods.allocation.decisions import Decision
 from unitprune.utils.registries import Registry
 
@@ -28,7 +28,7 @@ class AllocationProblem:
     def __init__(
         self,
         decisions: Sequence[Decision],
-        cost_model: CostModel,
+        cost_model: Costs,
         limit: float,
         enclosing: Mapping[int, int],
         errors: ByOption | None = None,

@@ -1,7 +1,5 @@
 """A budget in measured time: allocate by a model of it, then time and correct."""
 
-import copy
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,24 +10,21 @@ from unitprune.backend import litert
 from unitprune.graph.groups.structure import Structure
 from unitprune.graph.surgery import rebuild
 from unitprune.graph.surgery.edits import Edits
-from unitprune.graph.surgery.splits import Split
 from unitprune.inputs.examples import Chunk
 from unitprune.methods.allocation import decisions, latency
-from unitprune.methods.allocation.budget import Options
+from unitprune.methods.allocation.budget import Chooser, Options
 from unitprune.methods.allocation.cost_model import CostModel
-from unitprune.methods.allocation.decisions import Candidates
+from unitprune.methods.allocation.decisions import Candidates, Decision
 from unitprune.methods.evaluation import timing
 from unitprune.utils import progress
 
 # A result counts from the speed-up that was asked for to this many times that.
 _AIM, _CLOSE = 1.015, 1.035
-_TRIES = 7
+_TRIES, _MOST_SHARES = 7, 20
 _ROUNDS, _SECONDS, _PRECISION = 9, 2.0, 0.005
 
 # A smaller saving is lost in the noise. And no kind of edit is written off entirely.
 _LEAST_TELLING_SAVING, _LEAST_COMING_TRUE = 0.05, 0.1
-
-Chooser = Callable[[Options, float], Edits]
 
 
 def _fast_widths(width: int, runtime: str) -> np.ndarray:
@@ -76,6 +71,7 @@ class SpeedBudget(Options):
             structure, candidates, widths, round_to
         )
         self._full = runtime.runner(original, sample)
+        self._whole = 0.0  # The full model's predicted time, once layers are timed.
         self._speedups: dict[Any, float] = {}
 
     def _time_layers(self, speedup: float, choose: Chooser) -> None:
@@ -88,6 +84,7 @@ class SpeedBudget(Options):
         seconds = float(np.median(timing.take_turns([self._full], _ROUNDS, 0.2)))
         terms = latency.timed_terms(self._structure, self.decisions, self._runtime)
         self.cost_model = CostModel(terms, self.decisions, seconds)
+        self._whole = self.problem().cost(self.problem().unchanged())
         kinds = {decision.edit for decision in self.decisions}
         if len(kinds) < 2:
             return
@@ -105,18 +102,14 @@ class SpeedBudget(Options):
 
     def _only(self, kind: str) -> "SpeedBudget":
         """The same budget, with no option but the last for the other kinds of edit."""
-        alone = copy.copy(self)
-        alone.decisions = [
-            x if x.edit == kind else dataclasses.replace(x, sizes=x.sizes[-1:])
-            for x in self.decisions
-        ]
-        return alone
+        return self.changed(
+            lambda x: x if x.edit == kind else x.with_sizes(x.sizes[-1:])
+        )
 
     def limit(self, share: float) -> float:
         """The predicted time for a share of the full model's, or else the least."""
         problem = self.problem()
-        least, whole = map(problem.cost, (problem.cheapest(), problem.unchanged()))
-        return max(share * whole, least) * (1 + 1e-9)
+        return max(share * self._whole, problem.cost(problem.cheapest())) * (1 + 1e-9)
 
     def require(self, speedup: float) -> None:
         """Refuses a speed-up that even the smallest models do not give."""
@@ -140,7 +133,12 @@ class SpeedBudget(Options):
             "larger batch, where fixed costs count for less."
         )
 
-    def search(self, speedup: float, choose: Chooser) -> list[Edits]:
+    def search(
+        self,
+        speedup: float,
+        choose: Chooser,
+        cap: Callable[[Decision], Decision] = lambda x: x,
+    ) -> list[Edits]:
         """The mildest cut that measures fast enough, and perhaps a rival to it.
 
         Errors are predicted for one edit at a time, and the refit makes up for more of
@@ -150,21 +148,52 @@ class SpeedBudget(Options):
         Args:
             speedup: How many times as fast the model must be.
             choose: Gives the best of some options, for a predicted share of the time.
+            cap: Takes from a decision the options that other limits forbid.
         """
-        self._time_layers(speedup, choose)
-        best = self._mildest(speedup, choose)
+        if not self._whole:
+            self._time_layers(speedup, choose)
+        capped = self.changed(cap)
+        best, _ = capped._mildest(speedup, choose)
         if best is None:
             raise self._unreachable(speedup)
         is_mixed = best.dropped and (best.ranks or not best.keep.all())
-        rival = self._only("depth")._mildest(speedup, choose) if is_mixed else None
+        rival = capped._by_blocks(speedup, choose) if is_mixed else None
         return [best] if rival is None else [best, rival]
 
-    def _mildest(self, speedup: float, choose: Chooser) -> Edits | None:
-        """Times cuts and corrects their share. None if none is fast enough."""
+    def _by_blocks(self, speedup: float, choose: Chooser) -> Edits | None:
+        """The mildest cut of blocks. Other edits make up for one that just misses."""
+        best, too_slow = self._only("depth")._mildest(speedup, choose)
+        if too_slow is None or _CLOSE * self._speedup(too_slow, speedup) < speedup:
+            return best
+        if best is not None and self._speedup(best, speedup) <= _CLOSE * speedup:
+            return best
+
+        def with_those_blocks(decision: Decision) -> Decision:
+            taken = np.array([decisions.size_in(too_slow, decision)])
+            return decision.with_sizes(taken) if decision.edit == "depth" else decision
+
+        return self.changed(with_those_blocks)._mildest(speedup, choose)[0] or best
+
+    def _mildest(
+        self, speedup: float, choose: Chooser
+    ) -> tuple[Edits | None, Edits | None]:
+        """Times cuts and corrects their share.
+
+        Returns:
+            The mildest that is fast enough, and the deepest that is not. Or None.
+        """
         target = share = 1 / (_AIM * speedup)
-        low, high, best = 0.0, 1.0, None
+        low, high, best, too_slow = 0.0, 1.0, None, None
+        timed_before = len(self._speedups)
         with progress.if_slow("timing cuts", _TRIES, "cut") as bar:
-            for _ in range(_TRIES):
+            # Where options are coarse, many shares give one cut, which is timed once.
+            for _ in range(_MOST_SHARES):
+                bar.advance(len(self._speedups) - timed_before - bar.n)
+                if (
+                    len(self._speedups) - timed_before == _TRIES
+                    or high - low < _PRECISION
+                ):
+                    break
                 found = self._speedup(edits := choose(self, share), speedup)
                 if math.isnan(found):
                     low, share = share, (share + high) / 2
@@ -174,16 +203,15 @@ class SpeedBudget(Options):
                     if found <= _CLOSE * speedup:
                         break
                 else:
-                    high = share
+                    high, too_slow = share, edits
                 # As if the time saved were in step with the predicted one.
                 guess = 1 - (1 - share) * (1 - target) / max(1 - 1 / found, 1e-3)
                 margin = (high - low) / 10 if best is not None and high < 1 else 0.005
                 share = (
                     guess if low + margin < guess < high - margin else (low + high) / 2
                 )
-                bar.advance()
         best = choose(self, 0) if best is None else best
-        return best if self._speedup(best, speedup) >= speedup else None
+        return best if self._speedup(best, speedup) >= speedup else None, too_slow
 
     def _speedup(self, edits: Edits, wanted: float) -> float:
         """How many times as fast a cut is. NaN if the runtime crashes on it."""
@@ -196,13 +224,9 @@ class SpeedBudget(Options):
         widths = tuple(int(edits.keep[group.ids].sum()) for group in structure.groups)
         key = widths, tuple(edits.ranks.items()), tuple(edits.dropped)
         if key not in self._speedups:
-            factors = {
-                node: Split(structure, node).random_factors(rank)
-                for node, rank in edits.ranks.items()
-            }
-            rebuilt = rebuild.rebuild(structure, edits, factors=factors)
+            shape = rebuild.shape_only(structure, edits)
             try:
-                run = self._runtime.runner(rebuilt.structure, self._sample)
+                run = self._runtime.runner(shape, self._sample)
             except litert.Crash:
                 return self._speedups.setdefault(key, math.nan)
             times = timing.take_turns([self._full, run], _ROUNDS, _SECONDS, enough)

@@ -206,7 +206,9 @@ def test_of_two_cuts_that_are_fast_enough_the_truer_is_kept(
     assert plan.dropped == ("idle",)
 
 
-def test_a_mixed_cut_has_a_rival_that_only_drops_blocks(machine, monkeypatch):
+@pytest.mark.parametrize(("speedup", "is_filled"), [(1.5, False), (1.93, True)])
+def test_a_mixed_cut_has_a_rival_of_blocks(machine, monkeypatch, speedup, is_filled):
+    """Two blocks give 1.91. Where that just misses, a third would be far too much."""
     x = inputs = keras.Input((32,))
     for scale in (0.001, 1, 1, 1):
         hidden = keras.layers.Dense(32, "tanh")(x)
@@ -220,8 +222,9 @@ def test_a_mixed_cut_has_a_rival_that_only_drops_blocks(machine, monkeypatch):
 
     monkeypatch.setattr(SpeedBudget, "search", spy)
 
-    unitprune.prune(model, zoo.batch(model, 400)[0], speedup=1.5)
+    unitprune.prune(model, zoo.batch(model, 400)[0], speedup=speedup)
 
     mixed, rival = found
     assert mixed.dropped and (mixed.ranks or not mixed.keep.all())
-    assert len(rival.dropped) == 2 and not rival.ranks and rival.keep.all()
+    assert len(rival.dropped) == 2
+    assert bool(rival.ranks or not rival.keep.all()) == is_filled

@@ -1,0 +1,1 @@
+"""Turns a Keras model into the bytes of another format, in float or in int8."""
