@@ -28,7 +28,7 @@ def worst(structure: Structure, task: Task, sample: Chunk) -> list[str]:
     copy = shrink.copy(structure)
     equalization.equalize(copy, sample)
     network, (operators, _) = copy.network, fusion.operators(copy)
-    # Each tensor that int8 rounds, with its name and the nodes that read it.
+    # Each tensor that int8 rounds, with its name.
     normalized = input_norms.find(copy).by_input
     declared = keras.tree.flatten(network.root.declared)
     names = {

@@ -11,7 +11,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gin
-import keras
 
 from unitprune.data.sources import Dataset
 from unitprune.experiments.common import provenance
@@ -23,7 +22,7 @@ from unitprune.experiments.grid.results import Results
 from unitprune.experiments.grid.runner import Runner
 from unitprune.reports import compare_table
 from unitprune.reports.compare_table import Cell, Comparison, Network
-from unitprune.training.optimization import Optimization, with_loss
+from unitprune.training.optimization import Optimization, cosine, with_loss
 from unitprune.utils import checks, files, progress
 
 # Each with the allocation of its paper. `bn_scale` needs batch norm in every group.
@@ -154,10 +153,8 @@ def _open(
     for name, scorer in axes.scorers.items():
         settings[f"the code of {name}"] = provenance.code(scorer)
     settings.update(_plan_training(runner, trial.setup, axes, optimizations))
-    stored, key = (
-        store.record.made_from if store.record else {},
-        "the code of gate_gradient",
-    )
+    stored = store.record.made_from if store.record else {}
+    key = "the code of gate_gradient"
     if key in stored:
         stored[key] = provenance.upgraded_code(stored[key], trial.statistics)
     results = Results(store, networks, settings)
@@ -173,7 +170,7 @@ def _plan_training(
     for epochs in filter(None, axes.lengths):
         steps = epochs * setup.datasets.steps_per_epoch
         for name, optimization in optimizations.items():
-            built = optimization.build(steps, functools.partial(_cosine, steps))
+            built = optimization.build(steps, functools.partial(cosine, steps))
             runner.optimizers[name, epochs] = type(built), built.get_config()
             runner.loss = optimization.loss_object()
             with_loss(setup.collector.task, runner.loss)
@@ -183,10 +180,6 @@ def _plan_training(
                 **setup.batch_settings(),
             }
     return settings
-
-
-def _cosine(steps: int, rate: float) -> Any:
-    return keras.optimizers.schedules.CosineDecay(rate, steps)
 
 
 def _measure(results: Results, runner: Runner, axes: Axes, executor: Any) -> None:

@@ -162,10 +162,8 @@ def export(
     with files.writing(path), tempfile.TemporaryDirectory(dir=path.parent) as folder:
         scratch = pathlib.Path(folder, f"model{kind.suffix}")
         written = kind.write(structure, scratch, calibrating, settings)
-        run, probe = (
-            comparison.runner(written, structure),
-            held_out.part(0, _CHECKED_EXAMPLES),
-        )
+        run = comparison.runner(written, structure)
+        probe = held_out.part(0, _CHECKED_EXAMPLES)
         difference = comparison.difference(run, structure, probe)
         if not int8:
             comparison.require_equal(structure, difference)

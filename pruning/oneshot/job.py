@@ -18,7 +18,7 @@ from unitprune.graph.surgery.splits import Split
 from unitprune.inputs import sampling
 from unitprune.inputs.examples import Chunk, Examples
 from unitprune.methods.allocation.budget import Budget, Options
-from unitprune.methods.allocation.decisions import Candidates
+from unitprune.methods.allocation.decisions import Candidates, Cap
 from unitprune.methods.allocation.device import Bytes
 from unitprune.methods.allocation.speed import SpeedBudget
 from unitprune.methods.evaluation import assessment, judge, sanity
@@ -27,7 +27,7 @@ from unitprune.methods.planner import Planner
 from unitprune.methods.repair import biases, factorization
 from unitprune.methods.scoring import registry
 from unitprune.oneshot.device_fit import DeviceFit
-from unitprune.oneshot.limits import Cap, Limits, cap_at
+from unitprune.oneshot.limits import Limits, cap_at
 from unitprune.oneshot.result import Origin, Result
 from unitprune.reports.report import Figures, Rank, Report, Width
 

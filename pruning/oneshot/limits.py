@@ -2,19 +2,16 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from unitprune.conversion import footprint
 from unitprune.graph.groups.structure import Group, Structure
 from unitprune.graph.surgery.edits import Edits
 from unitprune.methods.allocation import decisions
-from unitprune.methods.allocation.decisions import UNSPLIT, Candidates, Decision
+from unitprune.methods.allocation.decisions import UNSPLIT, Candidates, Cap, Decision
 from unitprune.methods.allocation.device import Bytes
 from unitprune.utils import checks
-
-# Takes from a decision the options that a limit forbids.
-Cap = Callable[[Decision], Decision]
 
 
 @dataclasses.dataclass(frozen=True)

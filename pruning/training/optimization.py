@@ -121,8 +121,7 @@ class Optimization:
         asked = self.lr_schedule
         if isinstance(asked, str):
             checks.choice("`lr_schedule`", asked, _NAMED_SCHEDULES)
-            cosine = keras.optimizers.schedules.CosineDecay(rate, steps)
-            return rate if asked == "constant" else cosine
+            return rate if asked == "constant" else cosine(steps, rate)
         if asked is None or isinstance(asked, Schedule):
             return asked
         known = {"initial_learning_rate": rate, "decay_steps": steps}
@@ -158,6 +157,11 @@ class Optimization:
         if self.optimizer is not None or self.has_schedule:
             found["optimizer"] = _config(self.build(steps))
         return found
+
+
+def cosine(steps: int, rate: float) -> Any:
+    """The schedule that falls from a rate to zero in so many steps."""
+    return keras.optimizers.schedules.CosineDecay(rate, steps)
 
 
 def _called(

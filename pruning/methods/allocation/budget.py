@@ -12,7 +12,7 @@ from unitprune.graph.groups.structure import Group, Structure
 from unitprune.graph.surgery.edits import Edits
 from unitprune.methods.allocation import cost_model, decisions
 from unitprune.methods.allocation.cost_model import Costs
-from unitprune.methods.allocation.decisions import Candidates, Decision
+from unitprune.methods.allocation.decisions import Candidates, Cap, Decision
 from unitprune.methods.allocation.problem import AllocationProblem, ByOption
 from unitprune.utils import checks
 
@@ -77,7 +77,7 @@ class Options:
         """The last of the `finer` ones."""
         return self if self.finer is None else self.finer.finest()
 
-    def changed(self, change: Callable[[Decision], Decision]) -> Self:
+    def changed(self, change: Cap) -> Self:
         """The same budget, in which each decision has other options."""
         other = copy.copy(self)
         other.decisions = list(map(change, self.decisions))
@@ -150,7 +150,7 @@ class Budget(Options):
                     structure, candidates, widths, None
                 )
 
-    def changed(self, change: Callable[[Decision], Decision]) -> Self:
+    def changed(self, change: Cap) -> Self:
         other = super().changed(change)
         problem = other.finest().problem()
         other._least = max(self._least, problem.cost(problem.cheapest()))

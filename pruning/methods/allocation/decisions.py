@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -102,6 +102,10 @@ class Decision:
             return self
         sizes = np.append(self.sizes[self.sizes < most], most)
         return self.with_sizes(sizes.astype(self.sizes.dtype))
+
+
+# Takes from a decision the options that a limit forbids.
+Cap = Callable[[Decision], Decision]
 
 
 def size_in(edits: Edits, decision: Decision) -> float:

@@ -1,7 +1,6 @@
 """A budget in measured time: allocate by a model of it, then time and correct."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from unitprune.inputs.examples import Chunk
 from unitprune.methods.allocation import decisions, latency
 from unitprune.methods.allocation.budget import Chooser, Options
 from unitprune.methods.allocation.cost_model import CostModel
-from unitprune.methods.allocation.decisions import Candidates, Decision
+from unitprune.methods.allocation.decisions import Candidates, Cap, Decision
 from unitprune.methods.evaluation import timing
 from unitprune.utils import progress
 
@@ -137,7 +136,7 @@ class SpeedBudget(Options):
         self,
         speedup: float,
         choose: Chooser,
-        cap: Callable[[Decision], Decision] = lambda x: x,
+        cap: Cap = lambda x: x,
     ) -> list[Edits]:
         """The mildest cut that measures fast enough, and perhaps a rival to it.
 
